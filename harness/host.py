@@ -1,0 +1,164 @@
+"""A real ComfyUI in this process: on the GPU with dynamic VRAM where there is one, else on the CPU.
+
+COMFYUI_PATH names the checkout; without it, the one that `dev.py` fetched is used.
+THYME_CLASSIC_VRAM=1 chooses ComfyUI's classic memory management on a GPU.
+ComfyUI reads its flags as it is imported, so its modules are imported late here, and a process has one host.
+"""
+
+import asyncio
+import functools
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from . import models
+from .checkout import ROOT
+
+Model = Any  # ComfyUI's ModelPatcher
+Size = tuple[int, int, int]  # width, height, frames
+
+FETCHED_COMFYUI = ROOT / ".dev" / "ComfyUI"
+
+
+def comfyui_path() -> Path:
+    path = Path(os.environ.get("COMFYUI_PATH") or FETCHED_COMFYUI).resolve()
+    if not (path / "comfy" / "cli_args.py").is_file():
+        raise FileNotFoundError(f"No ComfyUI in {path}. Run `python dev.py setup`, or set COMFYUI_PATH to a checkout.")
+    return path
+
+
+@functools.cache
+def start() -> "Host":
+    """The process's host, with this checkout installed as a node pack."""
+    host = Host(comfyui_path())
+    host.install(ROOT)
+    return host
+
+
+class Host:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._base = tempfile.TemporaryDirectory(prefix="thyme-host-", ignore_cleanup_errors=True)
+        self.base_directory = Path(self._base.name)
+        self.nodes = _boot(path, self.base_directory)
+
+    def install(self, path: Path) -> None:
+        """Loads a node pack or a node file the way ComfyUI does as it starts."""
+        if not asyncio.run(self.nodes.load_custom_node(str(path.resolve()))):
+            raise RuntimeError(f"ComfyUI cannot load {path} as a node pack; its log says why")
+
+    def module(self, name: str) -> ModuleType:
+        """A module, such as "kernels.linear", of the copy that ComfyUI loaded, which is not `comfy_thyme`."""
+        return importlib.import_module(f"{str(ROOT).replace('.', '_x_')}.{name}")
+
+    def put(self, folder: str, name: str, state: models.State) -> str:
+        """Saves a checkpoint among the host's models, and returns the name by which loaders know it."""
+        path = self.base_directory / "models" / folder / f"{name}.safetensors"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # an earlier model may still have this file mapped
+        save_file({key: tensor.contiguous().cpu() for key, tensor in state.items()}, path)
+        return path.name
+
+    @torch.inference_mode()
+    def load(self, name: str, state: models.State, weight_dtype: str = "default") -> Model:
+        return self.nodes.UNETLoader().load_unet(self.put("diffusion_models", name, state), weight_dtype)[0]
+
+    @torch.inference_mode()
+    def with_lora(self, model: Model, name: str, state: models.State, strength: float = 1.0) -> Model:
+        return self.nodes.LoraLoaderModelOnly().load_lora_model_only(model, self.put("loras", name, state), strength)[0]
+
+    @torch.inference_mode()
+    def node(self, node_id: str, model: Model, **inputs: Any) -> Any:
+        """Runs a registered node on a model, with the schema's defaults for the required inputs not given."""
+        node = self.nodes.NODE_CLASS_MAPPINGS[node_id]
+        required = node.INPUT_TYPES().get("required", {})
+        defaults = {name: _default(*declared) for name, declared in required.items()}
+        run = node.execute if hasattr(node, "define_schema") else getattr(node(), node.FUNCTION)
+        return run(**defaults | {"model": model} | inputs)[0]
+
+    @torch.inference_mode()
+    def sample(
+        self,
+        model: Model,
+        size: Size = (128, 128, 21),
+        steps: int = 2,
+        cfg: float = 2.0,
+        text: int = 16,
+        batch: int = 1,
+        latent: dict[str, Any] | None = None,
+    ) -> Tensor:
+        """Samples from fixed noise and random conditioning of `text` tokens, and returns the flattened latent."""
+        generator = torch.Generator().manual_seed(0)
+        positive, negative = (_conditioning(model, text, generator) for _ in range(2))
+        latent = latent or self.empty_latent(model, size, batch)
+        (result,) = self.nodes.KSampler().sample(model, 1, steps, cfg, "euler", "simple", positive, negative, latent)
+        samples = result["samples"]
+        return torch.cat([part.flatten() for part in samples.unbind()]) if samples.is_nested else samples.flatten()
+
+    def empty_latent(self, model: Model, size: Size, batch: int = 1) -> dict[str, Any]:
+        width, height, frames = size
+        if _is_h3(model):
+            from comfy_extras.nodes_minimax_h3 import EmptyMiniMaxH3LatentAV
+
+            if batch != 1:
+                raise ValueError("H3 has no batch axis")
+            return EmptyMiniMaxH3LatentAV.execute(width, height, frames)[0]
+        channels = model.model.latent_format.latent_channels
+        stride = 16 if channels == 48 else 8
+        return {"samples": torch.zeros(batch, channels, (frames - 1) // 4 + 1, height // stride, width // stride)}
+
+
+def _boot(path: Path, base_directory: Path) -> ModuleType:
+    """The steps of ComfyUI's main.py that matter to sampling, in its order. Returns its `nodes` module."""
+    sys.path.insert(0, str(path))
+    from comfy.cli_args import args
+
+    args.cpu = not torch.cuda.is_available()
+    args.base_directory = str(base_directory)
+    dynamic = not args.cpu and os.environ.get("THYME_CLASSIC_VRAM") != "1"
+    args.disable_dynamic_vram = not dynamic
+    if dynamic:
+        import comfy_aimdo.control
+
+        comfy_aimdo.control.init()
+
+    import comfy.memory_management
+    import comfy.model_patcher
+    import comfy.utils
+    import nodes
+
+    comfy.utils.PROGRESS_BAR_ENABLED = False
+    if dynamic and comfy_aimdo.control.init_devices([(0, 0)]):
+        comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+        comfy.memory_management.aimdo_enabled = True
+    return nodes
+
+
+def _default(kind: str | list[str], options: dict[str, Any] | None = None) -> Any:
+    options = options or {}
+    choices = kind if isinstance(kind, list) else options.get("options", [None])
+    return options.get("default", choices[0])
+
+
+def _is_h3(model: Model) -> bool:
+    return type(model.model).__name__ == "MiniMaxH3"
+
+
+def _conditioning(model: Model, tokens: int, generator: torch.Generator) -> list[list[Any]]:
+    from comfy.clip_vision import Output
+
+    width = models.H3_TEXT_WIDTH if _is_h3(model) else models.WAN_TEXT_WIDTH
+    text = torch.randn(1, tokens, width, generator=generator)
+    if getattr(model.model.diffusion_model, "img_emb", None) is None:
+        return [[text, {}]]
+    image = Output()
+    image["penultimate_hidden_states"] = torch.randn(1, 257, models.WAN_IMAGE_WIDTH, generator=generator)
+    return [[text, {"clip_vision_output": image}]]

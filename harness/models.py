@@ -1,0 +1,161 @@
+"""Random-weight Wan and MiniMax H3 checkpoints, of any width, that ComfyUI's own loader accepts.
+
+Weights are float32, on torch's default device, and the same on every call.
+"""
+
+import json
+
+import torch
+from torch import Tensor
+
+State = dict[str, Tensor]
+
+HEAD_SIZE = 128
+WAN_TEXT_WIDTH = 4096
+WAN_IMAGE_WIDTH = 1280
+H3_TEXT_WIDTH = 64
+CONVROT_GROUP = 256
+
+
+class _Weights:
+    def __init__(self, seed: int) -> None:
+        self.state: State = {}
+        self._generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+    def normal(self, name: str, *shape: int, std: float, mean: float = 0.0) -> None:
+        self.state[name] = torch.empty(shape).normal_(mean, std, generator=self._generator)
+
+    def linear(self, name: str, inputs: int, outputs: int, *, bias: bool = True) -> None:
+        self.normal(f"{name}.weight", outputs, inputs, std=inputs**-0.5)
+        if bias:
+            self.normal(f"{name}.bias", outputs, std=0.02)
+
+    def norm(self, name: str, width: int, *, bias: bool = False) -> None:
+        self.normal(f"{name}.weight", width, std=0.1, mean=1.0)
+        if bias:
+            self.normal(f"{name}.bias", width, std=0.02)
+
+
+def wan(
+    dim: int = 256, ffn: int = 512, layers: int = 2, in_dim: int = 16, out_dim: int = 16, *, i2v: bool = False
+) -> State:
+    """Wan 2.1 text-to-video, unless the channel counts and `i2v` make it another variant."""
+    weights = _Weights(seed=0)
+    weights.normal("patch_embedding.weight", dim, in_dim, 1, 2, 2, std=(4 * in_dim) ** -0.5)
+    weights.normal("patch_embedding.bias", dim, std=0.02)
+    weights.linear("text_embedding.0", WAN_TEXT_WIDTH, dim)
+    weights.linear("text_embedding.2", dim, dim)
+    weights.linear("time_embedding.0", 256, dim)
+    weights.linear("time_embedding.2", dim, dim)
+    weights.linear("time_projection.1", dim, 6 * dim)
+    for index in range(layers):
+        _wan_block(weights, f"blocks.{index}", dim, ffn, i2v)
+    if i2v:
+        weights.norm("img_emb.proj.0", WAN_IMAGE_WIDTH, bias=True)
+        weights.linear("img_emb.proj.1", WAN_IMAGE_WIDTH, WAN_IMAGE_WIDTH)
+        weights.linear("img_emb.proj.3", WAN_IMAGE_WIDTH, dim)
+        weights.norm("img_emb.proj.4", dim, bias=True)
+    weights.linear("head.head", dim, 4 * out_dim)
+    weights.normal("head.modulation", 1, 2, dim, std=0.1)
+    return weights.state
+
+
+def wan_i2v(dim: int = 256, ffn: int = 512, layers: int = 2) -> State:
+    """Wan 2.1 image-to-video, whose cross-attention also reads CLIP image tokens."""
+    return wan(dim, ffn, layers, in_dim=36, i2v=True)
+
+
+def wan_5b(dim: int = 256, ffn: int = 512, layers: int = 2) -> State:
+    """Wan 2.2 TI2V, with its 48-channel latent."""
+    return wan(dim, ffn, layers, in_dim=48, out_dim=48)
+
+
+def _wan_block(weights: _Weights, block: str, dim: int, ffn: int, i2v: bool) -> None:
+    for attention in (f"{block}.self_attn", f"{block}.cross_attn"):
+        for projection in "qkvo":
+            weights.linear(f"{attention}.{projection}", dim, dim)
+        weights.norm(f"{attention}.norm_q", dim)
+        weights.norm(f"{attention}.norm_k", dim)
+    if i2v:
+        weights.linear(f"{block}.cross_attn.k_img", dim, dim)
+        weights.linear(f"{block}.cross_attn.v_img", dim, dim)
+        weights.norm(f"{block}.cross_attn.norm_k_img", dim)
+    weights.norm(f"{block}.norm3", dim, bias=True)
+    weights.linear(f"{block}.ffn.0", dim, ffn)
+    weights.linear(f"{block}.ffn.2", ffn, dim)
+    weights.normal(f"{block}.modulation", 1, 6, dim, std=0.3)
+
+
+def h3(hidden: int = 256, heads: int = 4, ffn: int = 512, layers: int = 2, time_dim: int = 64) -> State:
+    weights = _Weights(seed=0)
+    weights.linear("video_patch_proj", 96, hidden)
+    weights.linear("audio_patch_proj", 32, hidden)
+    weights.linear("condition_proj", H3_TEXT_WIDTH, hidden)
+    weights.linear("time_embedder.proj_in", 256, hidden)
+    weights.linear("time_embedder.proj_out", hidden, time_dim)
+    weights.state["rope.inv_freq"] = 10000.0 ** (-torch.arange(16) / 16)
+    _h3_block(weights, "token_refiner.blocks.0", hidden, heads, ffn)
+    weights.norm("token_refiner.final_norm", hidden)
+    for index in range(layers):
+        _h3_block(weights, f"blocks.{index}", hidden, heads, ffn)
+        weights.linear(f"blocks.{index}.adaln_proj.linear", time_dim, 18 * hidden)
+    weights.norm("final_layer.norm", hidden)
+    weights.linear("final_layer.adaln_proj.linear", time_dim, 2 * hidden)
+    weights.linear("final_layer.video_out", hidden, 96)
+    weights.linear("final_layer.audio_out", hidden, 32)
+    return weights.state
+
+
+def _h3_block(weights: _Weights, block: str, hidden: int, heads: int, ffn: int) -> None:
+    weights.norm(f"{block}.norm1", hidden)
+    weights.norm(f"{block}.norm2", hidden)
+    weights.linear(f"{block}.attn.qkv_proj", hidden, 3 * heads * HEAD_SIZE, bias=False)
+    weights.linear(f"{block}.attn.out_proj", heads * HEAD_SIZE, hidden, bias=False)
+    weights.norm(f"{block}.attn.q_norm", HEAD_SIZE)
+    weights.norm(f"{block}.attn.k_norm", HEAD_SIZE)
+    weights.linear(f"{block}.mlp.fc1", hidden, 2 * ffn, bias=False)
+    weights.linear(f"{block}.mlp.fc2", ffn, hidden, bias=False)
+
+
+def cast(state: State, dtype: torch.dtype) -> State:
+    """The checkpoint in another type. RoPE's frequencies stay float32, as in the published files."""
+    return {name: tensor if name.endswith("inv_freq") else tensor.to(dtype) for name, tensor in state.items()}
+
+
+def block_linears(state: State) -> list[str]:
+    """The layers that published INT8 checkpoints quantise."""
+    return [
+        name.removesuffix(".weight")
+        for name, tensor in state.items()
+        if name.startswith("blocks.") and name.endswith(".weight") and tensor.ndim == 2 and "adaln" not in name
+    ]
+
+
+def int8_convrot(state: State) -> State:
+    """The checkpoint in ComfyUI's ConvRot INT8 format, quantised by kitchen so that it owes nothing to our code."""
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    layout = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": CONVROT_GROUP})
+    converted = dict(state)
+    for layer in block_linears(state):
+        weight = QuantizedTensor.from_float(
+            state[f"{layer}.weight"],
+            "TensorWiseINT8Layout",
+            per_channel=True,
+            convrot=True,
+            convrot_groupsize=CONVROT_GROUP,
+        )
+        converted.update(weight.state_dict(f"{layer}.weight"))
+        converted[f"{layer}.comfy_quant"] = torch.tensor(list(layout.encode()), dtype=torch.uint8)
+    return converted
+
+
+def lora(state: State, rank: int = 4, size: float = 0.4, only: str = "", seed: int = 1) -> State:
+    """A LoRA whose change is about `size` times the weight's norm, on the block linears whose name holds `only`."""
+    weights = _Weights(seed)
+    for layer in block_linears(state):
+        if only in layer:
+            outputs, inputs = state[f"{layer}.weight"].shape
+            weights.normal(f"diffusion_model.{layer}.lora_down.weight", rank, inputs, std=inputs**-0.5)
+            weights.normal(f"diffusion_model.{layer}.lora_up.weight", outputs, rank, std=size * rank**-0.5)
+    return weights.state
