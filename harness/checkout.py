@@ -11,6 +11,7 @@ def import_pack() -> None:
     # With the root on the path, our nodes/ and kernels/ would shadow ComfyUI's and Hugging Face's modules.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
     spec = importlib.util.spec_from_file_location("comfy_thyme", ROOT / "__init__.py")
-    assert spec and spec.loader
+    assert spec
+    assert spec.loader
     sys.modules[spec.name] = pack = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(pack)
