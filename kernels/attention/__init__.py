@@ -1,0 +1,91 @@
+"""INT8 attention: the public functions, and `choose`, which the fused blocks call.
+
+NHD is [batch, tokens, heads, dim] and HND is [batch, heads, tokens, dim]. Query heads may be a multiple of key heads.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..dispatch import Call, Dispatcher
+from ..tensors import check_choice
+from .backend import ACCURATE, CAUSAL, GROUPED, MASK, PRECISIONS, AttentionBackend, Sample
+from .checks import check_keys_and_values, check_like, check_mask, check_query_heads, to_nhd
+from .exact import ExactAttention
+from .prepared import PreparedKV
+from .reference import ReferenceAttention
+
+BACKENDS: tuple[AttentionBackend, ...] = (
+    ExactAttention(),
+    ReferenceAttention(),
+)
+dispatcher = Dispatcher("attention", BACKENDS, fallback="exact")
+
+
+def choose(
+    backend: str, device: torch.device, dtype: torch.dtype, dim: int, precision: str, needs: tuple[str, ...] = ()
+) -> AttentionBackend:
+    check_choice("precision", precision, PRECISIONS)
+    return dispatcher.choose(backend, Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs))
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "NHD",
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    precision: str = "fast",
+    backend: str = "auto",
+) -> Tensor:
+    """softmax(q @ k.T * scale + mask) @ v. `mask` and `causal` mean what they mean to PyTorch's attention."""
+    q, k, v = to_nhd(layout, q=q, k=k, v=v)
+    check_keys_and_values(k, v)
+    check_like("q", q, k.shape[0], k.shape[3], k.dtype, k.device)
+    check_query_heads(q, k.shape[2])
+    if mask is not None:
+        check_mask(mask, q, k)
+    needed = {MASK: mask is not None, CAUSAL: causal, GROUPED: q.shape[2] != k.shape[2]}
+    chosen = choose(backend, q.device, q.dtype, q.shape[3], precision, tuple(need for need in needed if needed[need]))
+    if q.numel() == 0 or k.numel() == 0:
+        out = torch.zeros_like(q)
+    elif mask is not None or causal:
+        out = chosen.attend_masked(q, k, v, _scale(scale, q), mask, causal)
+    else:
+        out = chosen.attend(q, k, v, _scale(scale, q), precision)
+    return out if layout == "NHD" else out.transpose(1, 2)
+
+
+def prepare_kv(
+    k: Tensor, v: Tensor, *, layout: str = "NHD", precision: str = "fast", backend: str = "auto"
+) -> PreparedKV:
+    """Quantises k and v once. The result's `write` extends and overwrites them."""
+    k, v = to_nhd(layout, k=k, v=v)
+    check_keys_and_values(k, v)
+    chosen = choose(backend, k.device, k.dtype, k.shape[3], precision)
+    kv = chosen.allocate(Sample.of(k, v), k.shape[1], precision)
+    kv.fill(k, v, 0)
+    return kv
+
+
+def attend_prepared(q: Tensor, kv: PreparedKV, *, layout: str = "NHD", scale: float | None = None) -> Tensor:
+    """`attend`, to keys and values from `prepare_kv`."""
+    if not isinstance(kv, PreparedKV):
+        raise TypeError(f"kv must come from prepare_kv, not be a {type(kv).__name__}")
+    (q,) = to_nhd(layout, q=q)
+    check_like("q", q, kv.batch, kv.dim, kv.dtype, kv.device)
+    check_query_heads(q, kv.heads)
+    out = kv.attend(q, _scale(scale, q)) if q.numel() and kv.length else torch.zeros_like(q)
+    return out if layout == "NHD" else out.transpose(1, 2)
+
+
+def _scale(scale: float | None, q: Tensor) -> float:
+    if scale is None:
+        return float(q.shape[3] ** -0.5)
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, not {scale}")
+    return float(scale)

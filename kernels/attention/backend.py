@@ -1,0 +1,107 @@
+"""What an attention backend provides. All tensors here are NHD, checked and not empty."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..dispatch import Backend
+from .entry import NO_ENTRY, Entry
+from .prepared import PreparedKV
+
+PRECISIONS = ("fast", "accurate")
+SAMPLE_TOKENS = 256
+
+# What a call may need beyond plain attention.
+MASK = "a mask"
+CAUSAL = "causal attention"
+GROUPED = "grouped heads"
+ACCURATE = "the accurate precision"
+
+
+def sample_positions(tokens: int) -> slice:
+    """The tokens that statistics come from. They depend on the length alone, so chunking never changes a result."""
+    # An odd step does not keep hitting one column of a video's grid.
+    step = (tokens + SAMPLE_TOKENS - 1) // SAMPLE_TOKENS | 1
+    return slice(step // 2, tokens, step)
+
+
+class Sample(NamedTuple):
+    """A few tokens, after their norm and RoPE."""
+
+    k: Tensor
+    v: Tensor
+    q: Tensor | None = None
+
+    @classmethod
+    def of(cls, k: Tensor, v: Tensor, q: Tensor | None = None) -> "Sample":
+        keys = sample_positions(k.shape[1])
+        return cls(k[:, keys], v[:, keys], None if q is None else q[:, sample_positions(q.shape[1])])
+
+
+class AttentionBackend(Backend, ABC):
+    # Whether its PreparedKV quantises each range as it arrives, so that 16-bit K and V never exist in full.
+    streams_tokens = False
+
+    @abstractmethod
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
+        """Attention with no mask."""
+
+    def attend_masked(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
+        """Only for a backend that declares MASK or CAUSAL."""
+        raise NotImplementedError
+
+    def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
+        """An empty PreparedKV with room for `capacity` tokens like the sample's."""
+        return PlainKV(self, sample.k, capacity, precision)
+
+    def enter(self, x: Tensor, entry: Entry) -> Tensor:
+        """Q or K after its norm and RoPE, unquantised."""
+        return entry.apply(x)
+
+    def query_wave(self, device: torch.device, heads: int, precision: str) -> int:
+        """Chunks of a multiple of this many queries fill whole waves of the GPU; `heads` counts the batch too."""
+        return 128
+
+
+class StreamingBackend(AttentionBackend, ABC):
+    streams_tokens = True
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
+        kv = self.allocate(Sample.of(k, v, q), k.shape[1], precision)
+        kv.fill(k, v, 0)
+        return kv.attend(q, scale)
+
+
+class PlainKV(PreparedKV):
+    """K and V as they came, for a backend that has no prepared form."""
+
+    def __init__(self, backend: AttentionBackend, k: Tensor, capacity: int, precision: str) -> None:
+        super().__init__(k)
+        self.backend, self.precision = backend, precision
+        self.both = k.new_empty(2, self.batch, capacity, self.heads, self.dim)
+
+    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+        stop = start + k.shape[1]
+        self.both = grown(self.both, stop)
+        self.both[0, :, start:stop] = self.backend.enter(k, entry)
+        self.both[1, :, start:stop] = v
+
+    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+        k, v = self.both[:, :, : self.length]
+        return self.backend.attend(self.backend.enter(q, entry), k, v, scale, self.precision).contiguous()
+
+    @property
+    def nbytes(self) -> int:
+        return self.both.nbytes
+
+
+def grown(storage: Tensor, size: int) -> Tensor:
+    """`storage` with room for `size` along its third dimension, and some to spare if it has to move."""
+    held = storage.shape[2]
+    if size <= held:
+        return storage
+    larger = storage.new_empty(*storage.shape[:2], max(size, held + held // 2), *storage.shape[3:])
+    larger[:, :, :held] = storage
+    return larger

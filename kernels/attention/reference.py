@@ -1,0 +1,103 @@
+"""Our kernels' arithmetic in plain PyTorch, on any device.
+
+Q and K are balanced, rotated and INT8: Q with a scale for each token, and K with four for each block of 128 keys.
+`fast` multiplies P and V in FP8. `accurate` multiplies unsigned 8-bit P by INT8 V, each scaled block by block.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..dispatch import Support
+from ..tensors import ceil_div
+from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, grown
+from .entry import NO_ENTRY, Entry
+from .prepared import PreparedKV
+from .statistics import K_GAIN, K_MEAN, Q_GAIN, V_GAIN, V_MEAN, measure
+
+BLOCK = 128
+_SMALLEST_SCALE = 1e-30
+_SCORES_AT_ONCE = 1 << 24
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Sylvester's matrix on the last dimension, not normalised."""
+    y = x
+    for level in range(x.shape[-1].bit_length() - 1):
+        a, b = y.reshape(-1, 2, 1 << level).unbind(1)
+        y = torch.stack([a + b, a - b], 1)
+    return y.reshape(x.shape)
+
+
+def _on_int8_grid(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    scale = (x.abs().amax(dims, keepdim=True) / 127).clamp(min=_SMALLEST_SCALE)
+    return (x / scale).round() * scale
+
+
+def _on_fp8_grid(x: Tensor) -> Tensor:
+    step = (x.abs().clamp(min=2**-6).log2().floor() - 3).exp2()
+    return (x / step).round() * step
+
+
+class ReferenceKV(PreparedKV):
+    """Holds what the codes stand for, in float32, as [batch, heads, tokens, dim]."""
+
+    def __init__(self, sample: Sample, capacity: int, precision: str) -> None:
+        super().__init__(sample.k)
+        self.fp8 = precision == "fast"
+        self.statistics, self.awaits_sample = measure(sample), sample.k.shape[1] == 0
+        shape = (self.batch, self.heads, ceil_div(capacity, BLOCK) * BLOCK, self.dim)
+        self.keys, self.values = (self.statistics.new_empty(shape) for _ in range(2))
+
+    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+        if self.awaits_sample:
+            self.statistics, self.awaits_sample = measure(Sample.of(entry.apply(k), v)), False
+        stop = start + k.shape[1]
+        touched = slice(start // BLOCK * BLOCK, ceil_div(stop, BLOCK) * BLOCK)
+        self.keys, self.values = grown(self.keys, touched.stop), grown(self.values, touched.stop)
+        frozen = self.statistics.split(1, 2)
+        self.keys[:, :, start:stop] = hadamard((entry.apply(k).transpose(1, 2) - frozen[K_MEAN]) * frozen[K_GAIN])
+        self.values[:, :, start:stop] = (v.transpose(1, 2) - frozen[V_MEAN]) * frozen[V_GAIN]
+        for storage in (self.keys, self.values):
+            storage[:, :, max(stop, self.length) : touched.stop] = 0
+        # Runs of four keys take turns among a block's four scales, as the threads of a quad hold them.
+        keys = self.keys[:, :, touched].unflatten(2, (-1, 8, 4, 4))
+        keys.copy_(_on_int8_grid(keys, (3, 5, 6)))
+        values = self.values[:, :, touched].unflatten(2, (-1, BLOCK))
+        values.copy_(_on_fp8_grid(2 * values) / 2 if self.fp8 else _on_int8_grid(values, (3, 4)))
+
+    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+        frozen = self.statistics.split(1, 2)
+        # Query heads that share a key head are just more of its queries.
+        queries = entry.apply(q).transpose(1, 2).reshape(self.batch, self.heads, -1, self.dim)
+        queries = _on_int8_grid(hadamard(queries * frozen[Q_GAIN]), (3,)) * (scale * math.log2(math.e) / self.dim)
+        at_once = max(1, _SCORES_AT_ONCE // (self.batch * self.heads * self.length))
+        out = torch.cat([self._weighted_values(part) for part in queries.split(at_once, 2)], 2)
+        largest = torch.finfo(q.dtype).max
+        out = (out / frozen[V_GAIN] + frozen[V_MEAN]).clamp(-largest, largest).to(q.dtype)
+        return out.reshape(self.batch, q.shape[2], -1, self.dim).transpose(1, 2).contiguous()
+
+    def _weighted_values(self, queries: Tensor) -> Tensor:
+        scores = queries @ self.keys[:, :, : self.length].mT
+        scores = scores - scores.amax(-1, keepdim=True)
+        blocks = F.pad(scores, (0, -self.length % BLOCK), value=-torch.inf).unflatten(-1, (-1, BLOCK))
+        peaks = blocks.amax(-1, keepdim=True)
+        p = (blocks - peaks).exp2()
+        p = _on_fp8_grid(p * 128) if self.fp8 else (p * 255).round()
+        p = (p * peaks.exp2()).flatten(-2)[..., : self.length]
+        return p @ self.values[:, :, : self.length] / p.sum(-1, keepdim=True)
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+
+class ReferenceAttention(StreamingBackend):
+    name = "reference"
+    support = Support(widths=(64, 128), features=(GROUPED, ACCURATE))
+    automatic = False
+
+    def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
+        return ReferenceKV(sample, capacity, precision)

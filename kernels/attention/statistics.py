@@ -1,0 +1,41 @@
+"""The per-channel shifts and gains that make Q, K and V easy to quantise, taken from a sample of tokens.
+
+K is centred, which leaves softmax unchanged, and V is centred, which the output undoes. Q and K are balanced: each
+channel's loudness is shared equally between them, which leaves their product unchanged.
+"""
+
+import torch
+from torch import Tensor
+
+from .backend import Sample
+
+# Rows of the result, as csrc/attention_layout.cuh numbers them.
+K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN = range(5)
+
+
+def measure(sample: Sample) -> Tensor:
+    """float32 [batch, key heads, 5, dim]."""
+    batch, tokens, heads, dim = sample.k.shape
+    if sample.k.numel() == 0:
+        return sample.k.new_zeros(batch, heads, 5, dim, dtype=torch.float32)
+    variance, mean = torch.var_mean(torch.stack([sample.k, sample.v]).float(), 2, correction=0)
+    k_spread, v_spread = _spread(variance + mean.square() * 2**-20, tokens)
+    q_spread: Tensor | float = 1.0
+    if sample.q is not None:
+        power = sample.q.float().reshape(batch, -1, heads, sample.q.shape[2] // heads, dim).square().mean((1, 3))
+        q_spread = _spread(power, sample.q.shape[1])
+    k_gain = (q_spread / k_spread).sqrt()
+    # Keys come out near unit size, and with scrambled signs, so that the rotation spreads a smooth vector too.
+    k_gain = k_gain / (k_gain * k_spread).mean(-1, keepdim=True) * _signs(dim, k_gain.device)
+    return torch.stack([mean[0], k_gain, 1 / k_gain, mean[1], 1 / v_spread], 2)
+
+
+def _spread(variance: Tensor, tokens: int) -> Tensor:
+    """Each channel's deviation, drawn toward the head's average, and the more so the smaller the sample."""
+    average = variance.sqrt().mean(-1, keepdim=True)
+    spread = (variance + average.square() * (1 / 16 + 8 / tokens)).sqrt()
+    return torch.where(spread > 0, spread, 1.0)
+
+
+def _signs(dim: int, device: torch.device) -> Tensor:
+    return 1 - (torch.arange(dim, device=device).pow(3) % 251 & 2)

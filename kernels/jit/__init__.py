@@ -1,0 +1,8 @@
+"""Compiles csrc/ with the NVRTC that comes with PyTorch, caches the cubins, and launches them. No toolchain needed."""
+
+from .cache import cache_dir
+from .compiler import SOURCE_DIR, Cubin, Variant, build, compiler_fault
+from .errors import KernelError
+from .launcher import launch, load
+
+__all__ = ["SOURCE_DIR", "Cubin", "KernelError", "Variant", "build", "cache_dir", "compiler_fault", "launch", "load"]

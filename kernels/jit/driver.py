@@ -1,0 +1,83 @@
+"""The CUDA driver API, through ctypes."""
+
+import ctypes
+import functools
+import sys
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from types import TracebackType
+
+from torch import Tensor
+
+from .errors import KernelError
+
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_TENSOR_MAP_BYTES = 128
+_UINT8, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO = 0, 0, 3, 3, 0
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise KernelError(f"NVIDIA's driver does not load ({error}); install or update it") from error
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        text = c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        raise KernelError(f"{function} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+class Context:
+    """A device's primary context, which torch uses too. It is current only inside `with`, on any thread."""
+
+    def __init__(self, device_index: int) -> None:
+        device, self._handle = c_int(), c_void_p()
+        _call("cuInit", 0)
+        _call("cuDeviceGet", byref(device), device_index)
+        _call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
+
+    def __enter__(self) -> None:
+        _call("cuCtxPushCurrent_v2", self._handle)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+context = functools.cache(Context)
+
+
+def load_function(image: bytes, name: str, shared_bytes: int) -> c_void_p:
+    module, function = c_void_p(), c_void_p()
+    _call("cuModuleLoadData", byref(module), image)
+    _call("cuModuleGetFunction", byref(function), module, name.encode())
+    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function
+
+
+def launch(
+    function: c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, parameters: list[bytes]
+) -> None:
+    pointers = (c_char_p * len(parameters))(*parameters)
+    _call("cuLaunchKernel", function, *(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes, c_void_p(stream), pointers, None)
+
+
+def tensor_map(matrix: Tensor, box_rows: int) -> bytes:
+    """A TMA descriptor that reads the matrix as bytes, in swizzled boxes 128 bytes wide, with zeros past its edges."""
+    size = matrix.element_size()
+    return _tensor_map(
+        matrix.device.index, matrix.data_ptr(), matrix.shape[0], matrix.shape[1] * size, matrix.stride(0) * size, box_rows
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_map(device_index: int, address: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
+    buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_BYTES
+    geometry = (c_uint64 * 2)(row_bytes, rows), (c_uint64 * 1)(stride), (c_uint32 * 2)(128, box_rows), (c_uint32 * 2)(1, 1)
+    modes = _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO
+    with context(device_index):
+        _call("cuTensorMapEncodeTiled", c_void_p(aligned), _UINT8, 2, c_void_p(address), *geometry, *modes)
+    return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)

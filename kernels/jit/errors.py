@@ -1,0 +1,2 @@
+class KernelError(RuntimeError):
+    """A kernel could not be built, loaded or launched."""

@@ -1,0 +1,109 @@
+"""Rotated INT8 linears (ConvRot): the public functions, and `apply`, which the fused blocks call."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..dispatch import Call, Dispatcher
+from ..notices import notice
+from ..tensors import check_choice, check_device, check_floating
+from .backend import RAGGED_OUTPUT, LinearBackend
+from .operands import (
+    ACTIVATIONS,
+    GROUP,
+    RANK_STEP,
+    DenseWeight,
+    Int8Weight,
+    LowRank,
+    Quantized,
+    Residual,
+    Rows,
+    Weight,
+    finish,
+)
+from .reference import ReferenceLinear, rotate
+
+BACKENDS: tuple[LinearBackend, ...] = (
+    ReferenceLinear(),
+)
+dispatcher = Dispatcher("linear", BACKENDS, fallback="reference")
+
+
+def apply(
+    rows: Rows, weight: Weight, *, residual: Residual | None = None, out: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
+    """One layer, [rows, out]. `out` may have any row stride, and may be the residual's stream. Nothing is checked."""
+    if isinstance(weight, DenseWeight):
+        return finish(F.linear(rows.dense(), weight.weight, weight.bias), residual, out)
+    needs = (RAGGED_OUTPUT,) if weight.codes.shape[0] % 8 else ()
+    return _choose(backend, rows, needs).multiply(rows, weight, residual, out)
+
+
+def quantize_rows(x: Tensor, *, activation: str | None = None, backend: str = "auto") -> Quantized:
+    """Int8 codes [..., width] and float32 scales [..., 1] of the rotated rows of activation(x).
+
+    "swiglu" reads [gate | up] and halves the width. A width that is no multiple of 256 is padded with zeros.
+    """
+    rows = _rows(x, activation)
+    codes, scales = _choose(backend, rows).quantize(rows)
+    return codes.view(*x.shape[:-1], rows.width), scales.view(*x.shape[:-1], 1)
+
+
+def quantize_weight(weight: Tensor) -> Quantized:
+    """Int8 codes [out, in] and float32 scales [out, 1], as a ConvRot checkpoint holds them."""
+    check_floating("weight", weight)
+    if weight.ndim != 2:
+        raise ValueError(f"weight must be [out, in], not {list(weight.shape)}")
+    return quantize_rows(weight)
+
+
+def dequantize_weight(codes: Tensor, scales: Tensor) -> Tensor:
+    """The float32 weight that the codes stand for."""
+    return rotate(codes * scales)
+
+
+def low_rank(down: Tensor, up: Tensor) -> LowRank:
+    """The side branch x @ down.T @ up.T, for `down` [rank, in] and `up` [out, rank] in the input's dtype."""
+    padding = -down.shape[0] % RANK_STEP
+    return LowRank(Int8Weight(*quantize_weight(F.pad(down, (0, 0, 0, padding)))), F.pad(up, (0, padding)))
+
+
+def int8_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """activation(x) @ weight.T + bias in x's dtype, for the codes and scales that `quantize_weight` gives."""
+    rows = _rows(x, activation)
+    check_device(x.device, codes=codes, scales=scales, bias=bias)
+    if codes.dtype != torch.int8 or codes.ndim != 2 or codes.shape[1] != rows.width:
+        raise ValueError(f"codes must be int8 [out, {rows.width}] to fit x, not {codes.dtype} {list(codes.shape)}")
+    outputs = codes.shape[0]
+    for argument, per_output in (("scales", scales), ("bias", bias)):
+        if per_output is not None and per_output.numel() != outputs:
+            raise ValueError(f"{argument} must have one value for each of {outputs} outputs, not {per_output.numel()}")
+    bias = None if bias is None else bias.reshape(outputs).to(x.dtype)
+    weight = Int8Weight(codes, scales.reshape(outputs, 1).float(), bias)
+    return apply(rows, weight, backend=backend).view(*x.shape[:-1], outputs)
+
+
+def _choose(backend: str, rows: Rows, needs: tuple[str, ...] = ()) -> LinearBackend:
+    return dispatcher.choose(backend, Call(rows.x.device, rows.x.dtype, rows.width, needs))
+
+
+def _rows(x: Tensor, activation: str | None) -> Rows:
+    check_floating("x", x)
+    check_choice("activation", activation, ACTIVATIONS)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must be [..., width] with at least one channel, not {list(x.shape)}")
+    if activation == "swiglu" and x.shape[-1] % 2:
+        raise ValueError(f"x must be [..., gate | up] for swiglu, but its width, {x.shape[-1]}, is odd")
+    rows = Rows(x.reshape(-1, x.shape[-1]), activation)
+    if rows.width % GROUP:
+        notice(f"a linear's input width of {rows.width} is padded with zeros to a multiple of {GROUP}")
+        return Rows(F.pad(rows.dense(), (0, -rows.width % GROUP)))
+    return rows

@@ -1,0 +1,56 @@
+"""The rotated INT8 linear in plain PyTorch: the kernels' oracle, and the unfused path on any device."""
+
+import torch
+from torch import Tensor
+
+from .backend import LinearBackend
+from .operands import GROUP, Int8Weight, Quantized, Residual, Rows, finish
+
+_SMALLEST_SCALE = 1e-30
+_EXACT_TERMS = 1024  # float32 adds this many products of two codes without rounding
+
+
+def rotate(x: Tensor) -> Tensor:
+    """ConvRot's orthogonal Hadamard matrix, which is its own inverse, on each group of channels. Gives float32."""
+    y = x.float()
+    for stride in (1, 4, 16, 64):
+        a, b, c, d = y.reshape(-1, 4, stride).unbind(1)
+        y = torch.stack([a + b + c - d, a + b - c + d, a - b + c + d, b - a + c + d], 1)
+    return y.reshape(x.shape) * GROUP**-0.5
+
+
+def _quantize(x: Tensor, dtype: torch.dtype) -> Quantized:
+    """Rounds the value, the scale and the quotient to `dtype`, as comfy-kitchen does."""
+    rotated = rotate(x)
+    peaks = rotated.abs().amax(1, keepdim=True)
+    scales = (peaks * (1 / 127)).clamp(min=_SMALLEST_SCALE)
+    divisors = scales
+    if dtype == torch.float16:
+        # Where FP16 cannot hold the scale or the values, both move by the same power of two.
+        out_of_range = (scales < 2**-17) | (peaks > torch.finfo(dtype).max)
+        shift = torch.where(out_of_range, (-scales.log2().floor()).exp2(), 1.0)
+        rotated, divisors = rotated * shift, scales * shift
+    quotients = rotated.to(dtype) / divisors.to(dtype)
+    return quotients.round().clamp(-128, 127).to(torch.int8), scales
+
+
+class ReferenceLinear(LinearBackend):
+    name = "reference"
+
+    def quantize(self, rows: Rows) -> Quantized:
+        return _quantize(rows.dense() if rows.modulation is None else rows.modulation.apply(rows.x), rows.x.dtype)
+
+    def integer_product(self, codes: Tensor, weight_codes: Tensor) -> Tensor:
+        total = codes.new_zeros(codes.shape[0], weight_codes.shape[0], dtype=torch.int32)
+        for a, b in zip(codes.split(_EXACT_TERMS, 1), weight_codes.split(_EXACT_TERMS, 1), strict=True):
+            total += (a.float() @ b.float().T).int()
+        return total
+
+    def multiply(self, rows: Rows, weight: Int8Weight, residual: Residual | None, out: Tensor | None) -> Tensor:
+        codes, scales = self.quantize_once(rows)
+        y = self.integer_product(codes, weight.codes) * scales * weight.scales.T
+        if weight.bias is not None:
+            y += weight.bias
+        if weight.low_rank is not None:
+            y += self.multiply(rows, weight.low_rank.down, None, None).float() @ weight.low_rank.up.float().T
+        return finish(y.to(rows.x.dtype), residual, out)
