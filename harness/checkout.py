@@ -1,7 +1,8 @@
 """This checkout as the package `comfy_thyme`, whatever its folder is called."""
 
-import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -10,8 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def import_pack() -> None:
     # With the root on the path, our nodes/ and kernels/ would shadow ComfyUI's and Hugging Face's modules.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
-    spec = importlib.util.spec_from_file_location("comfy_thyme", ROOT / "__init__.py")
-    assert spec
-    assert spec.loader
-    sys.modules[spec.name] = pack = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(pack)
+    # The root's __init__.py is only ComfyUI's entry point, so the package can do without it.
+    spec = ModuleSpec("comfy_thyme", None, is_package=True)
+    spec.submodule_search_locations = [str(ROOT)]
+    sys.modules[spec.name] = module_from_spec(spec)

@@ -8,6 +8,7 @@ ComfyUI reads its flags as it is imported, so its modules are imported late here
 import asyncio
 import functools
 import importlib
+import json
 import os
 import sys
 import tempfile
@@ -59,17 +60,23 @@ class Host:
         """A module, such as "kernels.linear", of the copy that ComfyUI loaded, which is not `comfy_thyme`."""
         return importlib.import_module(f"{str(ROOT).replace('.', '_x_')}.{name}")
 
-    def put(self, folder: str, name: str, state: models.State) -> str:
+    def put(self, folder: str, name: str, state: models.State, metadata: dict[str, str] | None = None) -> str:
         """Saves a checkpoint among the host's models, and returns the name by which loaders know it."""
         path = self.base_directory / "models" / folder / f"{name}.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # an earlier model may still have this file mapped
-        save_file({key: tensor.contiguous().cpu() for key, tensor in state.items()}, path)
+        save_file({key: tensor.contiguous().cpu() for key, tensor in state.items()}, path, metadata)
         return path.name
 
     @torch.inference_mode()
     def load(self, name: str, state: models.State, weight_dtype: str = "default") -> Model:
         return self.nodes.UNETLoader().load_unet(self.put("diffusion_models", name, state), weight_dtype)[0]
+
+    @torch.inference_mode()
+    def load_causal(self, name: str, state: models.State) -> Model:
+        """Loads a Wan text-to-video checkpoint as the causal model, which has the same weights."""
+        metadata = {"config": json.dumps({"transformer": {"causal_ar": True}})}
+        return self.nodes.UNETLoader().load_unet(self.put("diffusion_models", name, state, metadata), "default")[0]
 
     @torch.inference_mode()
     def with_lora(self, model: Model, name: str, state: models.State, strength: float = 1.0) -> Model:
@@ -102,6 +109,21 @@ class Host:
         (result,) = self.nodes.KSampler().sample(model, 1, steps, cfg, "euler", "simple", positive, negative, latent)
         samples = result["samples"]
         return torch.cat([part.flatten() for part in samples.unbind()]) if samples.is_nested else samples.flatten()
+
+    @torch.inference_mode()
+    def sample_causal(self, model: Model, size: Size, steps: int = 2, text: int = 16, chunk_frames: int = 1) -> Tensor:
+        """Samples causal Wan with the host's own sampler: `steps + 1` forwards for each chunk of latent frames."""
+        import comfy.sample
+        import comfy.samplers
+
+        prompt = _conditioning(model, text, torch.Generator().manual_seed(0))
+        latent = self.empty_latent(model, size)["samples"]
+        sampler = comfy.samplers.ksampler("ar_video", {"num_frame_per_block": chunk_frames})
+        sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", steps)
+        noise = comfy.sample.prepare_noise(latent, 1)
+        return comfy.sample.sample_custom(
+            model, noise, 1.0, sampler, sigmas, prompt, prompt, latent, disable_pbar=True, seed=1
+        ).flatten()
 
     def empty_latent(self, model: Model, size: Size, batch: int = 1) -> dict[str, Any]:
         width, height, frames = size
