@@ -48,6 +48,12 @@ class AttentionBackend(Backend, ABC):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
         """Attention with no mask."""
 
+    def attend_entered(
+        self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry, scale: float, precision: str
+    ) -> Tensor:
+        """`attend`, for a Q and K that still need their norm and RoPE."""
+        return self.attend(self.enter(q, q_entry), self.enter(k, k_entry), v, scale, precision)
+
     def attend_masked(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
         """Only for a backend that declares MASK or CAUSAL."""
         raise NotImplementedError

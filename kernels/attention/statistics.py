@@ -18,7 +18,7 @@ def measure(sample: Sample) -> Tensor:
     batch, tokens, heads, dim = sample.k.shape
     if sample.k.numel() == 0:
         return sample.k.new_zeros(batch, heads, 5, dim, dtype=torch.float32)
-    variance, mean = torch.var_mean(torch.stack([sample.k, sample.v]).float(), 2, correction=0)
+    variance, mean = torch.var_mean(_tamed(torch.stack([sample.k, sample.v]).float()), 2, correction=0)
     k_spread, v_spread = _spread(variance + mean.square() * 2**-20, tokens)
     q_spread: Tensor | float = 1.0
     if sample.q is not None:
@@ -27,7 +27,16 @@ def measure(sample: Sample) -> Tensor:
     k_gain = (q_spread / k_spread).sqrt()
     # Keys come out near unit size, and with scrambled signs, so that the rotation spreads a smooth vector too.
     k_gain = k_gain / (k_gain * k_spread).mean(-1, keepdim=True) * _signs(dim, k_gain.device)
-    return torch.stack([mean[0], k_gain, 1 / k_gain, mean[1], 1 / v_spread], 2)
+    # A mean that is only the sample's noise would give long FP8 sums a drift, which Hopper's accumulator truncates.
+    v_mean = mean[1] * (mean[1].square() * (tokens / 25) > variance[1])
+    return torch.stack([mean[0], k_gain, 1 / k_gain, v_mean, 1 / v_spread], 2)
+
+
+def _tamed(x: Tensor) -> Tensor:
+    """Shrinks the rare token that is far larger than the rest, so that it does not speak for them."""
+    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    limit = 3 * norms.mean(-3, keepdim=True)
+    return x * torch.where(norms > limit, limit / norms, 1.0)
 
 
 def _spread(variance: Tensor, tokens: int) -> Tensor:

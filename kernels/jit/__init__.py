@@ -4,5 +4,17 @@ from .cache import cache_dir
 from .compiler import SOURCE_DIR, Cubin, Variant, build, compiler_fault
 from .errors import KernelError
 from .launcher import launch, load
+from .ops import kernel_op
 
-__all__ = ["SOURCE_DIR", "Cubin", "KernelError", "Variant", "build", "cache_dir", "compiler_fault", "launch", "load"]
+__all__ = [
+    "SOURCE_DIR",
+    "Cubin",
+    "KernelError",
+    "Variant",
+    "build",
+    "cache_dir",
+    "compiler_fault",
+    "kernel_op",
+    "launch",
+    "load",
+]

@@ -1,0 +1,156 @@
+// The ConvRot row quantiser: codes = round(rotate(f(x)) / scale), with scale = max|rotate(f(x))| / 127 for each row.
+// f is nothing, GELU, SwiGLU, or a norm with modulation; rotate is a Hadamard matrix on each 256 channels.
+//
+// A block takes a row, and keeps it in registers until its scale is known, so memory is read once. Half a warp takes
+// a group, 16 channels a lane: two radix-4 stages, a 16 x 16 transpose, and two more. Every sum and rounding is in
+// comfy-kitchen's order, and the activations round as PyTorch's do, so the codes match the unfused steps bit for bit.
+#pragma once
+#include "common.cuh"
+
+enum Activation { NO_ACTIVATION, GELU_TANH, SWIGLU };
+enum Norm { NO_NORM, LAYER_NORM, RMS_NORM };
+
+struct QuantizeArgs {
+  const u16* x;
+  i64 row_stride;
+  i8* codes;
+  float* scales;
+  i64 width;
+  const u16* scale_table;
+  const u16* shift_table;
+  i64 table_stride;
+  const int* table_index;
+  double eps;
+};
+
+// Both paddings keep the transposes free of bank conflicts.
+constexpr int SCRATCH_ROW = 20, SCRATCH_FLOATS = 16 * SCRATCH_ROW + 16;
+constexpr int QUANTIZE_SHARED_BYTES_A_THREAD = SCRATCH_FLOATS * 4 / 16;
+
+DEVICE void two_radix4_stages(float (&v)[16]) {
+  UNROLL for (int stride = 1; stride <= 4; stride *= 4) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      float* p = v + i * (4 / stride);
+      const float sum = p[0] + p[stride], difference = p[0] - p[stride], c = p[2 * stride], d = p[3 * stride];
+      p[0] = sum + c - d, p[stride] = sum - c + d;
+      p[2 * stride] = difference + c + d, p[3 * stride] = c - difference + d;
+    }
+  }
+}
+
+DEVICE float gelu_tanh(float x) {
+  const float cube = x * x * x;
+  return 0.5f * x * (1.f + tanhf(0.7978845608028654f * fmaf(0.044715f, cube, x)));
+}
+
+DEVICE float silu(float x) { return x * fast_reciprocal(1.f + fast_exp2(-1.4426950408889634f * x)); }
+
+template <class E, int ACTIVATION>
+DEVICE void activate8(uint4 input, uint4 up, float* v) {
+  unpack8<E>(input, v);
+  if constexpr (ACTIVATION == NO_ACTIVATION) return;
+  UNROLL for (int i = 0; i < 8; ++i) v[i] = ACTIVATION == GELU_TANH ? gelu_tanh(v[i]) : silu(v[i]);
+  round8<E>(v);
+  if constexpr (ACTIVATION == SWIGLU) {
+    float factors[8];
+    unpack8<E>(up, factors);
+    UNROLL for (int i = 0; i < 8; ++i) v[i] *= factors[i];
+    round8<E>(v);
+  }
+}
+
+// `columns[r]` is negative where a lane has no channels in round r; its values are zero there and stay so.
+template <class E, int NORM, int ROUNDS>
+DEVICE void modulate(const QuantizeArgs& a, const int (&columns)[ROUNDS], float (&v)[ROUNDS][16]) {
+  __shared__ float sums[32], squares[32];
+  const i64 table = a.table_index ? a.table_index[blockIdx.x] * a.table_stride : 0;
+  const float share = fast_reciprocal(int(a.width));
+  if constexpr (NORM == LAYER_NORM) {
+    float sum = 0;
+    UNROLL for (int r = 0; r < ROUNDS; ++r) UNROLL for (int i = 0; i < 16; ++i) sum += v[r][i];
+    const float mean = block_sum(sum, sums) * share;
+    UNROLL for (int r = 0; r < ROUNDS; ++r) UNROLL for (int i = 0; i < 16; ++i) v[r][i] -= columns[r] < 0 ? 0.f : mean;
+  }
+  float square = 0;
+  UNROLL for (int r = 0; r < ROUNDS; ++r) UNROLL for (int i = 0; i < 16; ++i) square = fmaf(v[r][i], v[r][i], square);
+  const float gain = fast_rsqrt(block_sum(square, squares) * share + float(a.eps));
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    if (columns[r] < 0) continue;
+    UNROLL for (int at = 0; at < 16; at += 8) {
+      float scale[8], shift[8];
+      unpack8<E>(load16(a.scale_table + table + columns[r] + at), scale);
+      unpack8<E>(load16(a.shift_table + table + columns[r] + at), shift);
+      UNROLL for (int i = 0; i < 8; ++i) v[r][at + i] = fmaf(v[r][at + i] * gain, scale[i], shift[i]);
+    }
+  }
+}
+
+// Launched with a block a row, of enough whole warps that ROUNDS * 16 channels a thread cover the width.
+template <class E, int ACTIVATION, int NORM, int ROUNDS>
+DEVICE void quantize_row(const QuantizeArgs& a) {
+  static_assert(ROUNDS * 256 <= SCRATCH_FLOATS * 4, "the codes pass through the scratch too");
+  extern __shared__ __align__(16) float all_scratch[];
+  __shared__ float peaks[32];
+  float* scratch = all_scratch + threadIdx.x / 16 * SCRATCH_FLOATS;
+  const int lane = threadIdx.x % 16;
+  const u16* x = a.x + blockIdx.x * a.row_stride;
+
+  int columns[ROUNDS];
+  uint4 inputs[ROUNDS][2] = {}, ups[ROUNDS][2] = {};
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    const int column = (r * blockDim.x + threadIdx.x) * 16;
+    columns[r] = column < int(a.width) ? column : -1;
+    if (columns[r] < 0) continue;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      inputs[r][i] = load16(x + column + 8 * i);
+      if constexpr (ACTIVATION == SWIGLU) ups[r][i] = load16(x + a.width + column + 8 * i);
+    }
+#if defined(AHEAD) && AHEAD
+    if (blockIdx.x + AHEAD < gridDim.x) {
+      prefetch_to_l2(x + AHEAD * a.row_stride + column);
+      if constexpr (ACTIVATION == SWIGLU) prefetch_to_l2(x + AHEAD * a.row_stride + a.width + column);
+    }
+#endif
+  }
+  float v[ROUNDS][16];
+  UNROLL for (int r = 0; r < ROUNDS; ++r)
+    UNROLL for (int i = 0; i < 2; ++i) activate8<E, ACTIVATION>(inputs[r][i], ups[r][i], v[r] + 8 * i);
+  if constexpr (NORM != NO_NORM) modulate<E, NORM>(a, columns, v);
+
+  // The stages' four halvings are exact, so they wait until the end.
+  float peak = 0;
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    two_radix4_stages(v[r]);
+    UNROLL for (int i = 0; i < 16; i += 4)
+      *reinterpret_cast<float4*>(scratch + lane * SCRATCH_ROW + i) = {v[r][i], v[r][i + 1], v[r][i + 2], v[r][i + 3]};
+    __syncwarp();
+    UNROLL for (int i = 0; i < 16; ++i) v[r][i] = scratch[i * SCRATCH_ROW + lane];
+    __syncwarp();
+    two_radix4_stages(v[r]);
+    UNROLL for (int i = 0; i < 16; ++i) peak = max_or_nan(peak, fabsf(v[r][i]));
+  }
+  peak = block_peak(peak, peaks) * (1.f / 16);
+  const float scale = max_or_nan(peak * (1.f / 127), SMALLEST_SCALE);
+  if (threadIdx.x == 0) a.scales[blockIdx.x] = scale;
+
+  // Where FP16 cannot hold the scale or the values, both move by the same power of two.
+  const bool out_of_range = E::IS_HALF && (scale < 1.f / (1 << 17) || peak > E::LARGEST);
+  const float shift = out_of_range ? __uint_as_float(0x7f000000u - (__float_as_uint(scale) & 0x7f800000u)) : 1.f;
+  const float gain = shift * (1.f / 16), inverse = fast_reciprocal(E::unpack(E::pack(scale * shift, 0.f)).x);
+  u8* bytes = reinterpret_cast<u8*>(scratch);
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    UNROLL for (int i = 0; i < 16; i += 2) {
+      // BF16 has float32's range, so the gain can wait until after the rounding, and join the quotient.
+      const float before = E::IS_HALF ? gain : 1.f, after = E::IS_HALF ? inverse : inverse * gain;
+      const float2 value = E::unpack(E::pack(v[r][i] * before, v[r][i + 1] * before));
+      const float2 quotient = E::unpack(E::pack(value.x * after, value.y * after));
+      const u32 codes = pack_s8(quotient.x, quotient.y, 0.f, 0.f);
+      bytes[r * 256 + i * 16 + lane] = codes, bytes[r * 256 + i * 16 + 16 + lane] = codes >> 8;
+    }
+  }
+  __syncwarp();
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    if (columns[r] < 0) continue;
+    *reinterpret_cast<uint4*>(a.codes + blockIdx.x * a.width + columns[r]) = reinterpret_cast<uint4*>(bytes)[r * 16 + lane];
+  }
+}
