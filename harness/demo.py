@@ -29,11 +29,19 @@ def patch(host: hosting.Host, model: hosting.Model) -> hosting.Model:
     return host.node("ThymeSagePatch", host.node("ThymeConvRotPatch", model))
 
 
-def sample(host: hosting.Host, model: hosting.Model, size: hosting.Size) -> tuple[torch.Tensor, str]:
-    model, forwards = metered(model)
-    result = host.sample(model, size, steps=STEPS, cfg=1.0)
-    warm = forwards[1:]  # the first step loads weights and compiles kernels
-    return result, f"{statistics.median(f.ms for f in warm):10.1f} {max(f.peak_mib for f in warm):9.1f}"
+def compare(host: hosting.Host, name: str, state: models.State, size: hosting.Size) -> None:
+    import comfy.model_management
+
+    loaded = host.load(name, state)
+    runs = {"stock": metered(loaded), "patched": metered(patch(host, loaded))}
+    samples = {}
+    for label, (model, forwards) in runs.items():
+        samples[label] = host.sample(model, size, steps=STEPS, cfg=1.0)
+        warm = forwards[1:]  # the first step loads weights and compiles kernels
+        ms, peak_mib = statistics.median(forward.ms for forward in warm), max(forward.peak_mib for forward in warm)
+        difference = relative_error(samples[label], samples["stock"])
+        print(f"{name:4} {label:8} {ms:10.1f} {peak_mib:9.1f}  {difference:.4f}", flush=True)
+    comfy.model_management.unload_all_models()
 
 
 def main() -> None:
@@ -44,11 +52,7 @@ def main() -> None:
         print("No GPU: the patches run through `reference`, which shows their arithmetic and not their speed.")
     print(f"{'model':13} {'ms a step':>10} {'peak MiB':>9}  difference (relative L2)", flush=True)
     for name, state, size in checkpoints():
-        model = host.load(name, state)
-        stock, cost = sample(host, model, size)
-        print(f"{name:4} {'stock':8} {cost}", flush=True)
-        patched, cost = sample(host, patch(host, model), size)
-        print(f"{name:4} {'patched':8} {cost}  {relative_error(patched, stock):.4f}", flush=True)
+        compare(host, name, state, size)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Time and peak memory of a call or of a model's forwards, on the GPU where there is one and else on the CPU."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +12,11 @@ from torch.profiler import ProfilerActivity, profile
 
 T = TypeVar("T")
 GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
+DEVICE = torch.device("cuda:0" if GPU else "cpu")
 MIB = 1 << 20
+
+if not GPU:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or the profiler logs the missing GPU as an error
 
 
 def timed(call: Callable[[], T]) -> tuple[T, float]:

@@ -1,0 +1,56 @@
+"""Whole models in a real ComfyUI: Thyme's nodes beside the stock model and the peers' packs.
+
+Models have their real width and four blocks of random weights. `ms` is one forward divided by the blocks, and
+`peak_mib` is above the forward's start. `vs_fastest` is a speed-up over the fastest other stack in the case, and
+`of_smallest` a share of the smallest one's memory. Errors are relative L2, against stock BF16.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from .report import Report, option_parser
+from .whole_model import block_profile, branches, causal, long_video, small_card, standard
+from .whole_model.bench import Bench
+from .whole_model.stacks import stacks
+from .whole_model.workloads import WORKLOADS
+
+
+def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]]:
+    """Cases that share checkpoints are neighbours, so that each is written once."""
+    workloads = {
+        name: workload.tiny() if tiny else workload
+        for name, workload in (WORKLOADS | {"causal": causal.WORKLOAD}).items()
+    }
+    found = {}
+    for name in WORKLOADS:
+        workload = workloads[name]
+        for label in (name, *(f"{name}-round{index + 1}" for index in range(1, rounds))):
+            found[label] = partial(standard.compare, bench, workload)
+        if name in ("h3", "wan14b-480p"):
+            found[f"{name}-branches"] = partial(branches.compare, bench, workload)
+            found[f"{name}-profile"] = partial(block_profile.compare, bench, workload)
+        if name == "wan14b-480p":
+            found[f"{name}-loras"] = partial(standard.compare, bench, workload, loras=2, without_loras=name)
+    return found | {
+        "h3-long": partial(long_video.compare, bench, workloads["h3"]),
+        "h3-12gib": partial(small_card.compare, bench, workloads["h3"]),
+        "causal": partial(causal.compare, bench, workloads["causal"]),
+    }
+
+
+def main() -> int:
+    parser = option_parser("models", __doc__)
+    parser.add_argument("--peers", nargs="+", type=Path, default=[], metavar="PATH", help="node packs or node files")
+    parser.add_argument("--stacks", nargs="+", choices=list(stacks("wan")), help="instead of each case's own choice")
+    parser.add_argument("--rounds", type=int, default=1, help="go through the stacks of a standard case this often")
+    options = parser.parse_args()
+    if absent := [str(path) for path in options.peers if not path.exists()]:
+        parser.error(f"--peers: no such path: {', '.join(absent)}")
+    report = Report(options)
+    return report.run(cases(Bench(report), options.tiny, options.rounds))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

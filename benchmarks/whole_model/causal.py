@@ -1,0 +1,94 @@
+"""Causal Wan at the 5B width: the last chunk's time against a full KV cache, the cache's size, and a CUDA graph."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from harness import models
+from harness.compare import relative_error
+from harness.host import Model
+from harness.measure import GPU, MIB, metered
+
+from ..report import Figures
+from .bench import Bench
+from .probes import watch
+from .stacks import Stack, stacks
+from .workloads import Workload
+
+# Six latent frames of 2640 tokens each.
+WORKLOAD = Workload(models.wan, (3072, 14336), (960, 704, 21), text=512)
+STEPS = 4
+SAMPLE_LIMIT = 0.02
+
+
+def compare(bench: Bench, workload: Workload) -> None:
+    bench.checkpoints.release()
+    state = workload.weights()
+    forms = {"bf16": state, "int8": models.int8_convrot(state)}
+    loaded = {form: bench.host.load_causal(f"causal-{form}", weights) for form, weights in forms.items()}
+    chunks = (workload.size[2] - 1) // 4 + 1
+    last_chunk = (chunks - 1) * (STEPS + 1)
+    stock = {}
+
+    def sample(model: Model) -> Tensor:
+        return bench.host.sample_causal(bench.checkpoints.keep(model), workload.size, STEPS, workload.text)
+
+    def row(name: str, stack: Stack) -> Figures:
+        model, forwards = metered(stack.apply(bench.host, loaded[stack.checkpoint]))
+        caches = []
+        result = sample(watch(model, lambda _, __, kwargs: caches.append(kwargs["kv_cache"])))
+        figures = bench.cost(name, forwards[last_chunk:], workload.blocks)
+        figures["cache_mib"] = cache_mib = sum(_storages(caches[0], set()).values()) / MIB
+        if name == "stock":
+            stock.update(sample=result, cache_mib=cache_mib)
+        elif stock:
+            error = relative_error(result, stock["sample"])
+            figures |= {"of_stock_cache": cache_mib / stock["cache_mib"], "sample_error": error}
+            figures["right"] = error <= SAMPLE_LIMIT
+        return figures
+
+    def graph_row() -> None:
+        model = stacks("wan")["thyme"].apply(bench.host, loaded["int8"])
+        sample(watch(model, functools.partial(_replay_block, bench), forward=last_chunk + 1))
+
+    bench.each_stack("wan", ("stock", "thyme"), row)
+    if GPU:
+        bench.report.attempt("thyme-graph", graph_row)
+
+
+def _replay_block(bench: Bench, block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Captures the block, changes its input, and compares a replay with an ordinary call."""
+    cache, x = kwargs["kv_cache"], args[0].clone()
+    end = cache["end"]
+
+    def call() -> Tensor:
+        result = block.forward(x.clone(), *args[1:], **kwargs)
+        cache["end"] = end
+        return result
+
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        replayed = call()
+    x.copy_(x.flip(1))
+    graph.replay()
+    expected = call()
+    bench.report.add("thyme-graph", error=relative_error(replayed, expected), right=torch.equal(replayed, expected))
+
+
+def _storages(holder: object, seen: set[int]) -> dict[int, int]:
+    """The size of each storage, by address, that an object holds, whatever form a backend gives the cache."""
+    if isinstance(holder, Tensor):
+        return {holder.untyped_storage().data_ptr(): holder.untyped_storage().nbytes()}
+    if id(holder) in seen or callable(holder):
+        return {}
+    seen.add(id(holder))
+    if isinstance(holder, dict):
+        members = holder.values()
+    elif isinstance(holder, list | tuple):
+        members = holder
+    else:
+        members = getattr(holder, "__dict__", {}).values()
+    return {address: size for member in members for address, size in _storages(member, seen).items()}

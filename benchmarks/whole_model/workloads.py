@@ -1,0 +1,73 @@
+"""The standard models at their real width, with a few blocks of random weights, and the videos that they sample."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from harness import models
+from harness.host import Host, Model, Size
+from harness.measure import DEVICE
+
+
+@dataclass(frozen=True)
+class Workload:
+    make: Callable[..., models.State]
+    widths: tuple[int, ...]
+    size: Size
+    text: int
+    blocks: int = 4
+
+    @property
+    def family(self) -> str:
+        return "h3" if self.make is models.h3 else "wan"
+
+    def tiny(self) -> "Workload":
+        return replace(self, widths=(), size=(96, 96, 22 if self.family == "h3" else 9), text=16, blocks=2)
+
+    def weights(self) -> models.State:
+        with DEVICE:
+            return models.cast(self.make(*self.widths, layers=self.blocks), torch.bfloat16)
+
+
+WORKLOADS = {
+    "h3": Workload(models.h3, (5376, 56, 14336), (1344, 768, 124), text=100),
+    "wan14b-480p": Workload(models.wan, (5120, 13824), (832, 480, 81), text=512),
+    "wan14b-720p": Workload(models.wan, (5120, 13824), (1280, 720, 81), text=512),
+    "wan5b": Workload(models.wan_5b, (3072, 14336), (1280, 704, 121), text=512),
+}
+
+
+class Checkpoints:
+    """Writes and loads each checkpoint once, and keeps those of one model at a time."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._model_key: object = None
+        self._loaded: dict[str, Model] = {}
+        self._kept: list[Model] = []
+
+    def get(self, workload: Workload, form: str) -> Model:
+        key = (workload.make, workload.widths, workload.blocks)
+        if key != self._model_key:
+            self.release()
+            self._model_key = key
+        if form not in self._loaded:
+            state = workload.weights()
+            self._loaded[form] = self._host.load(form, models.int8_convrot(state) if form == "int8" else state)
+        return self._loaded[form]
+
+    def keep(self, model: Model) -> Model:
+        """Holds a sampled clone, as ComfyUI's cache would: the host cannot unload a model through a dead clone."""
+        self._kept.append(model)
+        return model
+
+    def release(self) -> None:
+        import comfy.model_management
+
+        comfy.model_management.unload_all_models()
+        self._loaded.clear()
+        self._kept.clear()
+        gc.collect()
+        comfy.model_management.soft_empty_cache()

@@ -1,0 +1,103 @@
+"""The versions, the cards, and each backend's state on each card."""
+
+import platform
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from ..kernels import attention, linear
+from ..kernels.cards import Card, card_of
+from ..kernels.dispatch import Backend
+from ..kernels.jit import KernelError, nvrtc
+
+_PACKAGES = ("comfy-kitchen", "sageattention", "triton", "triton-windows")
+
+
+@dataclass(frozen=True)
+class BackendState:
+    operation: str
+    name: str
+    available: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"  {self.operation:10} {self.name:14} {'available' if self.available else 'unavailable':12} {self.reason}"
+        )
+
+
+@dataclass(frozen=True)
+class Device:
+    device: str
+    card: Card
+    backends: list[BackendState]
+
+    def __str__(self) -> str:
+        arch = f", sm{self.card.arch}, {self.card.multiprocessors} multiprocessors" if self.card.arch else ""
+        return "\n".join([f"{self.device}: {self.card.name}{arch}", *map(str, self.backends)])
+
+
+@dataclass(frozen=True)
+class Machine:
+    versions: dict[str, str | None]
+    devices: list[Device]
+
+    def __str__(self) -> str:
+        versions = "\n".join(f"{name:15} {version or 'none'}" for name, version in self.versions.items())
+        return "\n\n".join([versions, *map(str, self.devices)])
+
+
+def examine() -> Machine:
+    versions = {
+        "thyme": _own_version(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "nvrtc": _nvrtc_version(),
+        **{package: _installed_version(package) for package in _PACKAGES},
+    }
+    return Machine(versions, [_examine_device(device) for device in _devices()])
+
+
+def _devices() -> list[torch.device]:
+    if torch.cuda.is_available():
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [torch.device("mps" if torch.backends.mps.is_available() else "cpu")]
+
+
+def _examine_device(device: torch.device) -> Device:
+    card = card_of(device)
+    states = [_state("attention", backend, card) for backend in attention.BACKENDS]
+    return Device(str(device), card, states + [_state("linear", backend, card) for backend in linear.BACKENDS])
+
+
+def _state(operation: str, backend: Backend, card: Card) -> BackendState:
+    if cause := backend.unavailable(card):
+        return BackendState(operation, backend.name, False, cause)
+    return BackendState(operation, backend.name, True, "`auto` may pick it" if backend.automatic else "only by name")
+
+
+def _own_version() -> str | None:
+    """A clone has its pyproject.toml, and an installed copy its metadata."""
+    project = Path(__file__).parents[1] / "pyproject.toml"
+    declared = project.is_file() and re.search(r'^version = "(.+)"', project.read_text("utf-8"), re.MULTILINE)
+    return declared[1] if declared else _installed_version("comfy-thyme")
+
+
+def _nvrtc_version() -> str | None:
+    try:
+        return nvrtc.version()
+    except KernelError:
+        return None
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
