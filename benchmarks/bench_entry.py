@@ -2,8 +2,8 @@
 
 `kv` cases fill a PreparedKV from a projection's output. `q` cases attend to only 128 keys, so that Q's entry is most
 of the work. `kitchen+sage` is what Sage users run on H3: kitchen's norm and RoPE in place, then Sage's quantisers, for
-Q, K and V together, so it compares with a `kv` and a `q` row summed. A fused row is right if attention gives the same
-bits as after the unfused steps.
+Q, K and V together, so it compares with a `kv` and a `q` row summed. A row on our own kernels is right if attention
+gives the same bits as after the unfused steps.
 """
 
 import sys
@@ -19,6 +19,7 @@ from torch import Tensor
 from comfy_thyme.kernels import PreparedKV, attention
 from comfy_thyme.kernels.attention.backend import AttentionBackend, Sample, sample_positions
 from comfy_thyme.kernels.attention.entry import Entry
+from harness.compare import relative_error
 from harness.measure import DEVICE, GPU
 
 from .contest import OURS, contest
@@ -84,7 +85,9 @@ def compare(report: Report, family: str, dtype: torch.dtype, part: str) -> None:
     def check(name: str, result: PreparedKV | Tensor) -> Figures:
         if name not in backends:
             return {}
-        return {"right": torch.equal(attended(result), attended(run(backends[name], fused=False)))}
+        fused, unfused = attended(result), attended(run(backends[name], fused=False))
+        right = torch.equal(fused, unfused) if name in OURS else None
+        return {"difference": relative_error(fused, unfused), "right": right}
 
     calls = {name.replace("thyme", "unfused"): partial(run, backend, False) for name, backend in backends.items()}
     calls |= {name: partial(run, backend, True) for name, backend in backends.items()}

@@ -16,7 +16,7 @@ DEVICE = torch.device("cuda:0" if GPU else "cpu")
 MIB = 1 << 20
 
 if not GPU:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or the profiler logs the missing GPU as an error
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start, and the lack of a GPU
 
 
 def timed(call: Callable[[], T]) -> tuple[T, float]:

@@ -1,0 +1,89 @@
+"""The benchmarks run and check their results, on tiny cases. Nothing here depends on how long anything takes."""
+
+import importlib
+import json
+import sys
+
+import pytest
+
+from comfy_thyme.benchmarks.contest import contest
+from comfy_thyme.benchmarks.report import Report, option_parser
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "results" / "out.json"
+
+
+@pytest.fixture
+def run(out, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments, "--tiny", "--out", str(out)])
+        status = importlib.import_module(f"comfy_thyme.benchmarks.bench_{name}").main()
+        rows = json.loads(out.read_text("utf-8"))["rows"]
+        assert status == 0, rows
+        return {(row["case"], row["name"]): row for row in rows}
+
+    return run
+
+
+def report_to(out, *arguments):
+    return Report(option_parser("test", "").parse_args([*arguments, "--out", str(out)]))
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("quantize", "gelu-2640x14336-bf16"),
+        ("linear", "layer-2640x14336x3072-fp16"),
+        ("linear", "gemm-2640x14336x3072-bf16"),
+        ("attention", "loud-38k-bf16"),
+        ("attention", "prepared-fp16"),
+        ("entry", "h3-kv-bf16"),
+        ("entry", "wan-q-fp16"),
+    ],
+)
+def test_a_kernel_benchmark_checks_and_measures_our_row(run, name, case):
+    row = run(name, case)[case, "thyme"]
+    assert row["right"]
+    assert row["peak_mib"] > 0
+
+
+@pytest.mark.usefixtures("host")
+@pytest.mark.parametrize("case", ["h3", "wan14b-480p-branches", "wan14b-480p-loras", "causal"])
+def test_a_model_benchmark_compares_ours_with_stock(run, case):
+    assert run("models", case, "--stacks", "stock", "thyme")[case, "thyme"]["right"]
+
+
+@pytest.mark.usefixtures("host")
+def test_the_long_videos_sampled_reference_is_the_hosts_block(run):
+    assert run("models", "h3-long", "--stacks", "stock")["h3-long", "stock"]["update_error"] < 0.01
+
+
+def test_a_failing_row_stops_no_other_and_is_not_tried_again_on_resuming(out):
+    tries = []
+
+    def broken():
+        tries.append(1)
+        raise RuntimeError("no kernel image")
+
+    def case(report):
+        return lambda: contest(report, {"peer": broken, "thyme": list}, lambda *_: {}, against=["peer"])
+
+    report = report_to(out)
+    assert report.run({"first": case(report)}) == 1
+    resumed = report_to(out, "--resume")
+    assert resumed.run({"first": case(resumed), "second": case(resumed)}) == 1
+    rows = json.loads(out.read_text("utf-8"))["rows"]
+    assert [(row["name"], "ms" in row) for row in rows] == [("peer", False), ("thyme", True)] * 2
+    assert len(tries) == 2
+
+
+def test_a_wrong_result_fails_the_run(out):
+    report = report_to(out)
+    assert report.run({"case": lambda: contest(report, {"thyme": list}, lambda *_: {"right": False}, against=[])}) == 1
+
+
+def test_an_unknown_case_is_refused_with_the_known_ones(out):
+    with pytest.raises(SystemExit, match="The cases are: known"):
+        report_to(out, "unknown").run({"known": list})
