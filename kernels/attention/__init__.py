@@ -13,10 +13,12 @@ from ..tensors import check_choice
 from .backend import ACCURATE, CAUSAL, GROUPED, MASK, PRECISIONS, AttentionBackend, Sample
 from .checks import check_keys_and_values, check_like, check_mask, check_query_heads, to_nhd
 from .exact import ExactAttention
+from .kitchen import KitchenAttention
 from .prepared import PreparedKV
 from .reference import ReferenceAttention
 
 BACKENDS: tuple[AttentionBackend, ...] = (
+    KitchenAttention(),
     ExactAttention(),
     ReferenceAttention(),
 )

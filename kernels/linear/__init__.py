@@ -8,6 +8,8 @@ from ..dispatch import Call, Dispatcher
 from ..notices import notice
 from ..tensors import check_choice, check_device, check_floating
 from .backend import RAGGED_OUTPUT, LinearBackend
+from .extension import ExtensionLinear
+from .kitchen import KitchenLinear
 from .operands import (
     ACTIVATIONS,
     GROUP,
@@ -24,6 +26,8 @@ from .operands import (
 from .reference import ReferenceLinear, rotate
 
 BACKENDS: tuple[LinearBackend, ...] = (
+    KitchenLinear(),
+    ExtensionLinear(),
     ReferenceLinear(),
 )
 dispatcher = Dispatcher("linear", BACKENDS, fallback="reference")

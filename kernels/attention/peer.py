@@ -1,0 +1,34 @@
+"""What the attention backends that call another package share."""
+
+from abc import ABC
+
+from torch import Tensor
+
+from ..dispatch import Call
+from ..notices import notice
+from ..trial import check_trial, trial_inputs
+from .backend import AttentionBackend
+from .exact import ExactAttention
+
+MOST_ELEMENTS = 2**31 - 2**24  # what 32-bit offsets reach, less room for padding
+TOO_LARGE = "a tensor is too large for its 32-bit offsets"
+
+
+def attend_exactly(q: Tensor, k: Tensor, v: Tensor, scale: float, peer: str, cause: str) -> Tensor:
+    """For a cause that shows only in the call itself, after dispatch."""
+    notice(f"attention runs on exact, not on {peer} ({cause})")
+    return ExactAttention().attend(q, k, v, scale, "accurate")
+
+
+class PeerAttention(AttentionBackend, ABC):
+    cure: str  # for a build that fails its trial
+
+    def load(self, call: Call) -> None:
+        # Ragged lengths, and several tiles of keys.
+        q, k, v = trial_inputs(call, *((1, tokens, 2, call.width) for tokens in (193, 321, 321)))
+        scale = call.width**-0.5
+        check_trial(
+            lambda: self.attend(q, k, v, scale, "fast"),
+            lambda: ExactAttention().attend(q.float(), k.float(), v.float(), scale, "accurate"),
+            self.cure,
+        )
