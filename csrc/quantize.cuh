@@ -48,9 +48,10 @@ DEVICE float silu(float x) { return x * fast_reciprocal(1.f + fast_exp2(-1.44269
 template <class E, int ACTIVATION>
 DEVICE void activate8(uint4 input, uint4 up, float* v) {
   unpack8<E>(input, v);
-  if constexpr (ACTIVATION == NO_ACTIVATION) return;
-  UNROLL for (int i = 0; i < 8; ++i) v[i] = ACTIVATION == GELU_TANH ? gelu_tanh(v[i]) : silu(v[i]);
-  round8<E>(v);
+  if constexpr (ACTIVATION != NO_ACTIVATION) {
+    UNROLL for (int i = 0; i < 8; ++i) v[i] = ACTIVATION == GELU_TANH ? gelu_tanh(v[i]) : silu(v[i]);
+    round8<E>(v);
+  }
   if constexpr (ACTIVATION == SWIGLU) {
     float factors[8];
     unpack8<E>(up, factors);

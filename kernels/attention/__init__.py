@@ -16,8 +16,11 @@ from .exact import ExactAttention
 from .kitchen import KitchenAttention
 from .prepared import PreparedKV
 from .reference import ReferenceAttention
+from .thyme import ThymeAttention
 
 BACKENDS: tuple[AttentionBackend, ...] = (
+    ThymeAttention("thyme", hopper=True),
+    ThymeAttention("thyme-mma", hopper=False),
     KitchenAttention(),
     ExactAttention(),
     ReferenceAttention(),

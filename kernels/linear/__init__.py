@@ -24,8 +24,11 @@ from .operands import (
     finish,
 )
 from .reference import ReferenceLinear, rotate
+from .thyme import ThymeLinear
 
 BACKENDS: tuple[LinearBackend, ...] = (
+    ThymeLinear("thyme", hopper=True),
+    ThymeLinear("thyme-mma", hopper=False),
     KitchenLinear(),
     ExtensionLinear(),
     ReferenceLinear(),

@@ -1,0 +1,46 @@
+// How prepared K and V lie in memory. The entry kernels write it, and both attention families read it.
+//
+// Each key head is a run of blocks of 128 keys. A block is two tiles, already swizzled as the tensor cores want them in
+// shared memory, so loading one is a plain copy:
+//   keys    [128 keys, HEAD_DIM] int8, with its rows in the order of key_row()
+//   values  [HEAD_DIM, 128 keys] int8 or FP8
+#pragma once
+#include "common.cuh"
+
+constexpr int BLOCK = 128, TILE_BYTES = BLOCK * HEAD_DIM;
+static_assert(HEAD_DIM == 64 || HEAD_DIM == 128, "a row of keys is one swizzle wide");
+
+// Rows of the statistics, float32 [batch, key heads, STATISTICS, HEAD_DIM].
+enum Statistic { K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, STATISTICS };
+
+// A number is its code times its scale. Lane t of a quad sees only the keys with key / 4 % 4 == t, so those can have a
+// scale of their own at no cost.
+struct alignas(16) BlockScales {
+  float key[4];
+  float value, log2_value, inverse_value, unused;
+};
+
+// In a product's fragments a lane holds columns 2t and 2t + 1 of every 8, and as an 8-bit operand it must hold 4t to
+// 4t + 3 of every 16. With K's rows in this order, the scores come out as the operand for V in its natural order.
+DEVICE u32 key_row(u32 key) { return (key & ~15u) | (key & 2) << 2 | (key & 12) >> 1 | (key & 1); }
+
+struct Blocks {
+  u8* keys;
+  u8* values;
+  BlockScales* scales;
+  const float* statistics;
+  i64 heads, capacity, length;  // capacity in blocks a head; length in keys
+};
+
+// Writing a range may touch part of a block. Its other keys stay, and are rounded again only if the scale must move.
+struct Range {
+  int start, stop, length;
+  DEVICE bool fresh(int key) const { return key >= start && key < stop; }
+  DEVICE bool kept(int key) const { return !fresh(key) && key < length; }
+  DEVICE bool keeps_some(int block) const { return block * BLOCK < start || (stop < length && stop < (block + 1) * BLOCK); }
+};
+
+DEVICE float int8_scale(float peak, float old_scale) {
+  const float scale = max_or_nan(peak * (1.f / 127), SMALLEST_SCALE);
+  return scale <= old_scale * 1.001f && scale > old_scale * 0.5f ? old_scale : scale;
+}

@@ -1,0 +1,102 @@
+// The INT8 GEMM for Hopper; gemm_epilogue.cuh has the formula.
+//
+// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA, and runs ahead into the
+// next tile during an epilogue; two warpgroups multiply 64 rows each. The two blocks of a cluster sit one above the
+// other, and each fetches half of their shared B tile for both, which takes a third off the traffic from L2.
+#include "gemm_epilogue.cuh"
+#include "tma.cuh"
+#include "wgmma.cuh"
+
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 128, STAGES = 4, CLUSTER = 2;
+
+struct Stage {
+  u8 a[TILE_ROWS * DEPTH], b[TILE_COLUMNS * DEPTH];
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  float2 columns[2][2][TILE_COLUMNS];  // for each warpgroup, and for odd and even tiles
+  Ring<STAGES, CLUSTER> ring;
+};
+static_assert(THREADS == 384 && sizeof(Shared) <= SHARED_BYTES, "the launcher's figures");
+
+DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const TensorMap& a, const TensorMap& b, int depth, int row, int column) {
+  const int share = blockIdx.x % CLUSTER * (TILE_COLUMNS / CLUSTER);
+  for (int byte = 0; byte < depth; byte += DEPTH, at.advance()) {
+    shared.ring.wait_empty(at);
+    Stage& stage = shared.stages[at.stage];
+    const u32 barrier = shared.ring.expect(at, sizeof(Stage));
+    copy_box<1>(shared_address(stage.a), a, row, byte, barrier);
+    copy_box<CLUSTER>(shared_address(stage.b + share * DEPTH), b, column + share, byte, barrier);
+  }
+}
+
+template <bool CODES>
+DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, u32 group, int depth, u32 (&sums)[128]) {
+  Cursor<STAGES> previous;
+  _Pragma("unroll 1") for (int byte = 0; byte < depth; byte += DEPTH, previous = at, at.advance()) {
+    const Stage& stage = shared.stages[at.stage];
+    const u64 a = tile_descriptor<DEPTH>(shared_address(stage.a + group * 64 * DEPTH));
+    const u64 b = tile_descriptor<DEPTH>(shared_address(stage.b));
+    shared.ring.wait_full(at);
+    pin(sums);
+    wgmma_begin();
+    UNROLL for (int step = 0; step < DEPTH / 32; ++step) {
+      if constexpr (CODES) wgmma_s8<TILE_COLUMNS>(sums, a + 2 * step, b + 2 * step, true);
+      else wgmma_16bit<ELEMENT>(sums, a + 2 * step, b + 2 * step, true);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (byte) shared.ring.release(previous);
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  shared.ring.release(previous);
+}
+
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
+    gemm_hopper(const GemmArgs g, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+                const __grid_constant__ TensorMap low_a, const __grid_constant__ TensorMap low_b) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) shared.ring.initialise(8);
+  cluster_sync<CLUSTER>();
+
+  const u32 warp = warp_index();
+  const u32 tile_rows = (u32(g.rows) - 1) / (CLUSTER * TILE_ROWS) + 1, tile_columns = (u32(g.columns) - 1) / TILE_COLUMNS + 1;
+  const auto for_each_tile = [&](auto work) {
+    for (u32 tile = blockIdx.x / CLUSTER; tile < tile_rows * tile_columns; tile += gridDim.x / CLUSTER) {
+      const uint2 position = tile_position<BAND_HEIGHT>(tile, tile_rows, tile_columns);
+      work((position.x * CLUSTER + blockIdx.x % CLUSTER) * TILE_ROWS, position.y * TILE_COLUMNS);
+    }
+  };
+  Cursor<STAGES> at;
+  if (warp >= 8) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == 8 && one_lane()) {
+      for_each_tile([&](int row, int column) {
+        feed(shared, at, a, b, g.codes.depth, row, column);
+        if constexpr (LOW_RANK) feed(shared, at, low_a, low_b, g.low_rank.depth, row, column);
+      });
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    const u32 group = warp / 4, thread = threadIdx.x % 128;
+    u32 parity = 0;
+    for_each_tile([&](int row, int column) {
+      // These loads are not needed before the epilogue, so the product hides them.
+      const Epilogue<TILE_COLUMNS / 8> epilogue(g, row + 16 * warp, column);
+      const float2 left = column_terms(g, column + thread), right = column_terms(g, column + 128 + thread);
+      epilogue.prefetch_residual(g);
+      u32 sums[128] = {};
+      multiply<true>(shared, at, group, g.codes.depth, sums);
+      float2* columns = shared.columns[group][parity ^= 1];
+      columns[thread] = left, columns[128 + thread] = right;
+      named_sync(1 + group, 128);
+      epilogue.dequantize(sums, columns);
+      if constexpr (LOW_RANK) multiply<false>(shared, at, group, g.low_rank.depth, sums);
+      epilogue.store(g, sums);
+    });
+  }
+  cluster_sync<CLUSTER>();  // the other block may still be releasing our stages
+}

@@ -1,0 +1,35 @@
+"""The memory of prepared K and V, as csrc/attention_layout.cuh lays it out."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..jit.launcher import Field
+from ..tensors import ceil_div
+from .backend import grown
+
+BLOCK = 128
+HEAD_DIMS = (64, 128)
+_SCALES_A_BLOCK = 8
+
+
+class Blocks(NamedTuple):
+    keys: Tensor  # bytes [batch, heads, blocks, BLOCK * dim]
+    values: Tensor  # the same
+    scales: Tensor  # float32 [batch, heads, blocks, 8]
+    statistics: Tensor
+
+    @classmethod
+    def empty(cls, statistics: Tensor, tokens: int) -> "Blocks":
+        batch, heads, _, dim = statistics.shape
+        shape = batch, heads, ceil_div(tokens, BLOCK)
+        keys, values = (statistics.new_empty(*shape, BLOCK * dim, dtype=torch.uint8) for _ in range(2))
+        return cls(keys, values, statistics.new_empty(*shape, _SCALES_A_BLOCK), statistics)
+
+    def holding(self, tokens: int) -> "Blocks":
+        count = ceil_div(tokens, BLOCK)
+        return Blocks(grown(self.keys, count), grown(self.values, count), grown(self.scales, count), self.statistics)
+
+    def fields(self, length: int) -> tuple[Field, ...]:
+        return (*self, self.keys.shape[1], self.keys.shape[2], length)

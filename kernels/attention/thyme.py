@@ -1,0 +1,118 @@
+"""Our own attention: csrc/attention_hopper.cu and csrc/attention_mma.cu, on the same prepared K and V."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ..cards import Card, card_of
+from ..dispatch import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
+from ..jit import Variant, compiler_fault, kernel_op, launch, load
+from ..tensors import ceil_div, vectorizable
+from . import entry_kernel
+from .backend import ACCURATE, GROUPED, Sample, StreamingBackend
+from .blocks import BLOCK, HEAD_DIMS, Blocks
+from .entry import NO_ENTRY, Entry
+from .prepared import PreparedKV
+from .statistics import measure
+from .tiles import tiling
+
+
+@functools.cache
+def values_variant(dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
+    return Variant.of("values", dtype, dim, head_dim=dim, fp8=fp8)
+
+
+class ThymeKV(PreparedKV):
+    def __init__(self, sample: Sample, capacity: int, hopper: bool, fp8: bool) -> None:
+        super().__init__(sample.k)
+        self.hopper, self.fp8 = hopper, fp8
+        self.blocks, self.awaits_sample = Blocks.empty(measure(sample), capacity), sample.k.shape[1] == 0
+
+    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+        if self.awaits_sample:
+            self.blocks.statistics.copy_(measure(Sample.of(entry_kernel.norm_rope(k, entry), v)))
+            self.awaits_sample = False
+        length = max(self.length, start + k.shape[1])
+        self.blocks = self.blocks.holding(length)
+        entry_kernel.write_keys(k, entry, self.blocks, start, length)
+        _write_values(v, *self.blocks, start, length, self.fp8)
+
+    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+        # Logits are in base 2, and neither rotation was normalised.
+        multiplier = scale * math.log2(math.e) / self.dim
+        codes, scales = entry_kernel.quantize_queries(q, entry, self.blocks.statistics, multiplier)
+        out = q.new_empty(q.shape)
+        _attention(codes, scales, *self.blocks, self.length, out, self.hopper, self.fp8)
+        return out
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.blocks)
+
+
+class ThymeAttention(StreamingBackend):
+    def __init__(self, name: str, hopper: bool) -> None:
+        self.name, self.hopper = name, hopper
+        archs = (90,) if hopper else TENSOR_CORE_ARCHS
+        self.support = Support(("cuda",), archs, HALF_DTYPES, HEAD_DIMS, (GROUPED, ACCURATE))
+
+    def unavailable(self, card: Card) -> str | None:
+        return super().unavailable(card) or compiler_fault(card.arch)
+
+    def load(self, call: Call) -> None:
+        fp8 = self._fp8("accurate" if ACCURATE in call.needs else "fast")
+        load(tiling(self.hopper, call.dtype, call.width, fp8).variant, call.device)
+        load(values_variant(call.dtype, call.width, fp8), call.device)
+
+    def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
+        return ThymeKV(sample, capacity, self.hopper, self._fp8(precision))
+
+    def enter(self, x: Tensor, entry: Entry) -> Tensor:
+        return entry_kernel.norm_rope(x, entry)
+
+    def query_wave(self, device: torch.device, heads: int, precision: str) -> int:
+        return _query_wave(device, heads, self.hopper, self._fp8(precision))
+
+    def _fp8(self, precision: str) -> bool:
+        """On mma.sync, integers are both the faster and the closer choice, so they serve both precisions."""
+        return self.hopper and precision == "fast"
+
+
+@torch.compiler.assume_constant_result
+def _query_wave(device: torch.device, heads: int, hopper: bool, fp8: bool) -> int:
+    tiles = tiling(hopper, torch.bfloat16, 128, fp8)
+    clusters = card_of(device).multiprocessors * tiles.resident // tiles.cluster
+    return tiles.queries * tiles.cluster * clusters // math.gcd(clusters, heads)
+
+
+@kernel_op("values", "scales")
+def _write_values(
+    v: Tensor, keys: Tensor, values: Tensor, scales: Tensor, statistics: Tensor, start: int, length: int, fp8: bool
+) -> None:
+    v = vectorizable(v)
+    batch, tokens, heads, dim = v.shape
+    touched = ceil_div(start + tokens, BLOCK) - start // BLOCK
+    fields = (v, *v.stride()[:3], tokens, start, *Blocks(keys, values, scales, statistics).fields(length))
+    launch(values_variant(v.dtype, dim, fp8), v.device, (touched * heads, batch), fields)
+
+
+@kernel_op("out")
+def _attention(
+    q: Tensor,
+    q_scales: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scales: Tensor,
+    statistics: Tensor,
+    length: int,
+    out: Tensor,
+    hopper: bool,
+    fp8: bool,
+) -> None:
+    batch, queries, heads, dim = q.shape
+    tiles = tiling(hopper, out.dtype, dim, fp8)
+    grid = ceil_div(queries, tiles.queries * tiles.cluster) * tiles.cluster, heads, batch
+    fields = (*Blocks(keys, values, scales, statistics).fields(length), q, q_scales, out, queries, heads)
+    launch(tiles.variant, q.device, grid, fields)

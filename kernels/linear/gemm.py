@@ -1,0 +1,77 @@
+"""Launches csrc/gemm_hopper.cu and csrc/gemm_mma.cu."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..cards import card_of
+from ..jit import Variant, kernel_op, launch
+from ..jit.driver import tensor_map
+from ..jit.launcher import Field
+from ..tensors import ceil_div, vectorizable
+
+HOPPER = dict(band_height=8)
+MMA = dict(tile_rows=128, tile_columns=256, depth=64, stages=4, band_height=16)
+_CLUSTER_TILE = 256  # two blocks of 128 x 256
+_BOX_ROWS = 128
+
+
+@functools.cache
+def variant(hopper: bool, dtype: torch.dtype, low_rank: bool = False) -> Variant:
+    if hopper:
+        return Variant.of("gemm_hopper", dtype, 384, 201 * 1024, low_rank=low_rank, **HOPPER)
+    rows, columns = MMA["tile_rows"], MMA["tile_columns"]
+    shared_bytes = MMA["stages"] * MMA["depth"] * (rows + columns) + 8 * columns
+    return Variant.of("gemm_mma", dtype, rows * columns // 128, shared_bytes, low_rank=low_rank, **MMA)
+
+
+@kernel_op("out")
+def gemm(
+    hopper: bool,
+    codes: Tensor,
+    row_scales: Tensor,
+    weight_codes: Tensor,
+    column_scales: Tensor,
+    bias: Tensor | None,
+    low_a: Tensor | None,
+    low_b: Tensor | None,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    gate_index: Tensor | None,
+    out: Tensor,
+) -> None:
+    """The formula of csrc/gemm_epilogue.cuh."""
+    rows, columns = out.shape
+    if rows == 0 or columns == 0:
+        return
+    target = vectorizable(out)
+    a, b, low_a, low_b, residual, gate = (
+        None if matrix is None else vectorizable(matrix) for matrix in (codes, weight_codes, low_a, low_b, residual, gate)
+    )
+    column_scales, bias, gate_index = (None if v is None else v.contiguous() for v in (column_scales, bias, gate_index))
+    fields = (
+        *(*_operands(a, b), *_operands(low_a, low_b), rows, columns, row_scales, column_scales, bias),
+        *(*_strided(residual), *_strided(gate), gate_index, *_strided(target)),
+    )
+    kernel = variant(hopper, out.dtype, low_a is not None)
+    if hopper:
+        maps = [tensor_map(matrix, _BOX_ROWS) for matrix in (a, b, low_a, low_b) if matrix is not None]
+        tiles = ceil_div(rows, _CLUSTER_TILE) * ceil_div(columns, _CLUSTER_TILE)
+        clusters = min(tiles, card_of(out.device).multiprocessors // 2)
+        launch(kernel, out.device, (2 * clusters,), fields, *maps[:2], *maps[-2:])
+    else:
+        launch(kernel, out.device, (ceil_div(rows, MMA["tile_rows"]) * ceil_div(columns, MMA["tile_columns"]),), fields)
+    if target is not out:
+        out.copy_(target)
+
+
+def _operands(a: Tensor | None, b: Tensor | None) -> tuple[Field, ...]:
+    if a is None or b is None:
+        return None, 0, None, 0, 0
+    size = a.element_size()
+    return a, a.stride(0) * size, b, b.stride(0) * size, a.shape[1] * size
+
+
+def _strided(matrix: Tensor | None) -> tuple[Field, int]:
+    return matrix, 0 if matrix is None else matrix.stride(0)
