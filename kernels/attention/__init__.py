@@ -16,11 +16,15 @@ from .exact import ExactAttention
 from .kitchen import KitchenAttention
 from .prepared import PreparedKV
 from .reference import ReferenceAttention
+from .sage import SageAttention, SageHipAttention, SageTritonAttention
 from .thyme import ThymeAttention
 
 BACKENDS: tuple[AttentionBackend, ...] = (
     ThymeAttention("thyme", hopper=True),
     ThymeAttention("thyme-mma", hopper=False),
+    SageAttention(),
+    SageTritonAttention(),
+    SageHipAttention(),
     KitchenAttention(),
     ExactAttention(),
     ReferenceAttention(),

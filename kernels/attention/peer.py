@@ -7,7 +7,9 @@ from torch import Tensor
 from ..dispatch import Call
 from ..notices import notice
 from ..trial import check_trial, trial_inputs
+from . import entry_kernel
 from .backend import AttentionBackend
+from .entry import Entry
 from .exact import ExactAttention
 
 MOST_ELEMENTS = 2**31 - 2**24  # what 32-bit offsets reach, less room for padding
@@ -20,8 +22,15 @@ def attend_exactly(q: Tensor, k: Tensor, v: Tensor, scale: float, peer: str, cau
     return ExactAttention().attend(q, k, v, scale, "accurate")
 
 
+def entered(x: Tensor, entry: Entry) -> Tensor:
+    return entry_kernel.norm_rope(x, entry) if entry_kernel.usable(x) else entry.apply(x)
+
+
 class PeerAttention(AttentionBackend, ABC):
     cure: str  # for a build that fails its trial
+
+    def enter(self, x: Tensor, entry: Entry) -> Tensor:
+        return entered(x, entry)
 
     def load(self, call: Call) -> None:
         # Ragged lengths, and several tiles of keys.
