@@ -1,0 +1,39 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from .. import patches
+
+
+class ThymeBackendSelector(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ThymeBackendSelector",
+            display_name="Thyme Backend Selector",
+            category="Thyme",
+            description="Chooses the kernels that Thyme's patches run on. Without this node both are auto.",
+            search_aliases=["attention backend", "sage attention", "comfy kitchen", "kernel"],
+            inputs=[
+                io.Model.Input("model", tooltip="The model, before or after Thyme's patches."),
+                io.Combo.Input(
+                    "attention",
+                    options=["auto", "thyme", "sage", "kitchen", "exact", "reference"],
+                    default="auto",
+                    tooltip="auto takes the best that runs on this card. exact is ComfyUI's own attention. "
+                    "reference is Thyme's arithmetic in plain PyTorch, and very slow.",
+                ),
+                io.Combo.Input(
+                    "linear",
+                    options=["auto", "thyme", "kitchen", "reference"],
+                    default="auto",
+                    tooltip="auto takes the best that runs on this card. "
+                    "reference is Thyme's arithmetic in plain PyTorch, and very slow.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="A copy that carries the choice.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, attention: str = "auto", linear: str = "auto") -> io.NodeOutput:
+        return io.NodeOutput(patches.select_backends(model, attention, linear))

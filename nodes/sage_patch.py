@@ -1,0 +1,37 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from .. import patches
+
+
+class ThymeSagePatch(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ThymeSagePatch",
+            display_name="Thyme INT8 Attention",
+            category="Thyme",
+            description="Runs self-attention in 8 bits, a chunk at a time. SageAttention need not be installed.",
+            search_aliases=["sage attention", "sageattention", "int8 attention", "speed up", "low vram"],
+            inputs=[
+                io.Model.Input("model", tooltip="Any model. Wan and MiniMax H3 also save memory."),
+                io.Combo.Input(
+                    "precision",
+                    options=list(patches.PRECISIONS),
+                    default="fast",
+                    tooltip="accurate is about twice as close to exact attention, and slower on some cards.",
+                ),
+                io.Combo.Input(
+                    "memory",
+                    options=list(patches.MEMORY_MODES),
+                    default="balanced",
+                    tooltip="lowest works in smaller chunks: a little slower, with the smallest peak.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="A patched copy. The input model is unchanged.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, precision: str = "fast", memory: str = "balanced") -> io.NodeOutput:
+        return io.NodeOutput(patches.patch_attention(model, precision, memory))

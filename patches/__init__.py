@@ -1,0 +1,66 @@
+"""Everything that knows ComfyUI. A node only records its settings; they take effect as the model loads and samples."""
+
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ..kernels import attention, linear
+from ..kernels.attention.backend import PRECISIONS
+from ..kernels.tensors import check_choice
+from . import install, patcher
+from .chunks import MEMORY_MODES
+from .families import family_of
+from .layer_patterns import matching_layers
+from .memory_estimate import with_lower_estimate
+from .settings import KEY, Linears, Patcher, settings_of
+
+__all__ = ["MEMORY_MODES", "PRECISIONS", "patch_attention", "patch_linears", "select_backends"]
+
+
+def patch_attention(model: Patcher, precision: str, memory: str) -> Patcher:
+    check_choice("precision", precision, PRECISIONS)
+    check_choice("memory", memory, MEMORY_MODES)
+    return _clone_with(model, precision=precision, memory=memory)
+
+
+def patch_linears(model: Patcher, keep_exact: str) -> Patcher:
+    network = model.model.diffusion_model
+    family = family_of(network)
+    if family is None:
+        raise ValueError(
+            f"Thyme's INT8 linears are for Wan and MiniMax H3, and this model is {type(model.model).__name__}. "
+            "Remove this node; Thyme's INT8 attention works with any model."
+        )
+    every_layer = [name for name, module in network.named_modules() if hasattr(module, "in_features")]
+    layers = [name for name in every_layer if family.quantizes(name)]
+    exact = matching_layers(keep_exact, every_layer, examples=layers)
+    earlier = settings_of(model).linears
+    source_bytes = model.model_size() if earlier is None else earlier.source_bytes
+    clone = _clone_with(model, linears=Linears(tuple(layers), frozenset(exact), source_bytes))
+    clone.patches_uuid = uuid.uuid4()  # the host must not take these weights for the source's
+    _once(clone.callbacks, CallbacksMP.ON_CLONE, patcher.extend_clone)
+    patcher.extend(clone)
+    clone.choose_int8_layers()
+    return clone
+
+
+def select_backends(model: Patcher, attention_backend: str, linear_backend: str) -> Patcher:
+    attention.dispatcher.require(attention_backend, model.load_device)
+    linear.dispatcher.require(linear_backend, model.load_device)
+    return _clone_with(model, attention_backend=attention_backend, linear_backend=linear_backend)
+
+
+def _clone_with(model: Patcher, **changes: Any) -> Patcher:
+    clone = model.clone()
+    clone.set_attachments(KEY, replace(settings_of(model), **changes))
+    _once(clone.wrappers, WrappersMP.PREPARE_SAMPLING, with_lower_estimate)
+    _once(clone.callbacks, CallbacksMP.ON_PRE_RUN, install.begin_sampling)
+    _once(clone.wrappers, WrappersMP.APPLY_MODEL, install.around_forward)
+    _once(clone.callbacks, CallbacksMP.ON_CLEANUP, install.end_sampling)
+    return clone
+
+
+def _once(registry: dict[str, dict[str, list[Any]]], event: str, function: Any) -> None:
+    registry.setdefault(event, {})[KEY] = [function]

@@ -1,0 +1,66 @@
+"""How much of a sequence is worked on at once. No choice here changes a result."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..kernels.tensors import ceil_div
+
+MIB = 1 << 20
+KEY_BLOCK = 128  # K and V are quantised in blocks of this many tokens, which no chunk may split
+QUERY_TILES = 384  # a multiple of every attention kernel's query tile
+MOST_ROWS = 16384  # larger chunks are no faster
+
+# What a chunk's tensors may take while K and V are held: a share of the stream's size, and at least so many bytes.
+_WORKSPACES = {"balanced": (0.8, 128 * MIB), "lowest": (0.3, 48 * MIB)}
+MEMORY_MODES = tuple(_WORKSPACES)
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory: str
+    free_bytes: int  # on the card, as sampling began
+
+    def beside_keys(self, stream: Tensor) -> int:
+        """The bytes for a chunk, while one sequence's 8-bit K and V, about as large as its stream, are held."""
+        share, least = _WORKSPACES[self.memory]
+        size = stream.numel() * stream.element_size()
+        affordable = max((self.free_bytes - 2 * size) // 2, _WORKSPACES["lowest"][1])
+        return min(max(int(share * size), least), affordable)
+
+    def query_chunks(self, stream: Tensor, row_bytes: int, wave: int) -> list[slice]:
+        """Whole waves of the attention kernel, where they fit."""
+        tokens, rows = stream.shape[0], _rows(self.beside_keys(stream), row_bytes)
+        if tokens <= rows:
+            return [slice(0, tokens)]
+        step = wave if wave <= rows else QUERY_TILES if rows >= QUERY_TILES else KEY_BLOCK
+        return split(tokens, rows // step * step)
+
+    def key_chunks(self, stream: Tensor, row_bytes: int, cached: int = 0) -> list[slice]:
+        return even_split(stream.shape[0], _rows(self.beside_keys(stream), row_bytes), cached % KEY_BLOCK)
+
+    def chunks(self, stream: Tensor, row_bytes: int) -> list[slice]:
+        """For a pass that holds no K and V, and so has their memory too."""
+        workspace = self.beside_keys(stream) + stream.numel() * stream.element_size()
+        return even_split(stream.shape[0], _rows(workspace, row_bytes))
+
+    def head_groups(self, stream: Tensor, heads: int, head_bytes: int) -> list[slice]:
+        most = max(2 * self.beside_keys(stream) // head_bytes, 1)
+        return split(heads, ceil_div(heads, ceil_div(heads, most)))
+
+
+def split(count: int, size: int, early: int = 0) -> list[slice]:
+    """Parts of `size`, the first of them `early` shorter."""
+    return [slice(max(start, 0), min(start + size, count)) for start in range(-early, count, size)]
+
+
+def even_split(tokens: int, most: int, early: int = 0) -> list[slice]:
+    """Near-equal parts that end on key blocks, for a sequence that starts `early` tokens into one."""
+    if tokens <= most:
+        return [slice(0, tokens)]
+    parts = ceil_div(tokens + early, most)
+    return split(tokens, ceil_div(tokens + early, parts * KEY_BLOCK) * KEY_BLOCK, early)
+
+
+def _rows(workspace: int, row_bytes: int) -> int:
+    return max(min(workspace // row_bytes, MOST_ROWS) // KEY_BLOCK, 1) * KEY_BLOCK

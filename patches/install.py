@@ -1,0 +1,146 @@
+"""Puts our forwards on the model for the length of one sampling run.
+
+By then every node has run and the host has loaded the model, so the order of nodes does not matter, other packs'
+patches are in plain view, and a clone that has a model of its own gets forwards of its own. Between runs, the modules
+that clones share are the host's alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+from torch import nn
+
+from ..kernels.notices import notice
+from .chunks import Budget
+from .families import family_of, uncompiled
+from .family import Family
+from .foreign import chooses_sparse_attention, is_patched, is_replaced
+from .formats import is_convrot
+from .lora import patches_on
+from .override import SLOT, Override
+from .probe import mismatched_forwards
+from .replacement import LinearForward, Replacement
+from .run import Run
+from .settings import Options, Patcher, settings_of
+
+_ATTRIBUTE = "thyme_installation"
+
+
+class Installation:
+    def __init__(self, model: Patcher) -> None:
+        settings = settings_of(model)
+        self.network = uncompiled(model.model.diffusion_model)
+        self.family = family_of(self.network)
+        names = () if settings.linears is None else settings.linears.layers
+        layers = {name: comfy.utils.get_attr(self.network, name) for name in names}
+        # Rounded down to a power of two, so that a compiled model sees the same number from run to run.
+        free_bytes = 1 << max(int(model.get_free_memory(model.load_device)), 1).bit_length() - 1
+        self.run = Run(
+            Budget(settings.memory, free_bytes),
+            model.model.get_dtype_inference(),
+            settings.precision,
+            settings.linears is not None,
+            settings.attention_backend,
+            settings.linear_backend,
+            frozenset(layers[name] for name in names if settings.linears and name in settings.linears.exact),
+        )
+        self.overrides_attention = settings.precision is not None
+        if self.overrides_attention and any(chooses_sparse_attention(module) for module in self.network.modules()):
+            # The host ignores a checkpoint's choice whenever the slot is taken.
+            notice("the checkpoint chooses its own attention, which stays in place")
+            self.overrides_attention = False
+
+        forwards: list[Replacement] = [
+            LinearForward(layer, self.run) for layer in layers.values() if is_convrot(getattr(layer, "weight", None))
+        ]
+        self.blocks: list[nn.Module] = []
+        if self.family is not None:
+            self.blocks = [uncompiled(block) for block in self.family.blocks(self.network)]
+            forwards += self._block_forwards(self.family, model) + self.family.outer_forwards(self.network, self.run)
+        self.forwards = [forward for forward in forwards if _fits(forward)]
+        self.watched = {*self.blocks, *(module for forward in self.forwards for module in forward.bypassed)}
+
+        self.weight_patches = patches_on(self.network)
+        for patches in self.weight_patches:
+            patches.place(model.load_device, self.run.dtype)
+        self.displaced = [vars(forward.module).get(forward.method) for forward in self.forwards]
+        for forward in self.forwards:
+            setattr(forward.module, forward.method, forward)
+        self.look_for_other_packs()
+
+    def _block_forwards(self, family: Family, model: Patcher) -> list[Replacement]:
+        if self.run.precision is None and not self.run.int8_linears:
+            return []
+        mismatched = mismatched_forwards(family, self.network, self.blocks[0], self.run, model.load_device)
+        if mismatched is None:
+            notice("this version of ComfyUI builds its blocks in a way that Thyme does not know, so none is streamed")
+            return []
+        forwards = []
+        for block in self.blocks:
+            if self.run.fuses_blocks and type(block) not in family.fused_blocks:
+                notice(f"{type(block).__name__} runs ComfyUI's own forward: Thyme does not fuse this kind of block")
+            for forward in family.block_forwards(self.network, block, self.run):
+                if type(forward) in mismatched:
+                    forward.report("it no longer computes what Thyme's does")
+                else:
+                    forwards.append(forward)
+        return forwards
+
+    def look_for_other_packs(self) -> None:
+        """Some packs patch only for the length of a forward, so this is asked before each."""
+        patched = {module for module in self.watched if is_patched(module)}
+        for forward in self.forwards:
+            forward.patched_inside = bool(patched) and not patched.isdisjoint(forward.bypassed)
+        methods = () if self.family is None else self.family.loop_methods
+        foreign_loop = any(hasattr(self.network, name) and is_replaced(self.network, name) for name in methods)
+        self.run.private_stream = not foreign_loop and patched.isdisjoint(self.blocks)
+
+    def remove(self) -> None:
+        for forward, displaced in zip(self.forwards, self.displaced, strict=True):
+            vars(forward.module).pop(forward.method, None)
+            if displaced is not None:
+                setattr(forward.module, forward.method, displaced)
+        for patches in self.weight_patches:
+            patches.release()
+
+
+def _fits(forward: Replacement) -> bool:
+    cause = "another pack has replaced it" if is_replaced(forward.module, forward.method) else forward.why_unfit()
+    if cause is not None:
+        forward.report(cause)
+    return cause is None
+
+
+def begin_sampling(model: Patcher) -> None:
+    end_sampling(model)
+    if comfy.model_management.in_training:
+        notice("training runs ComfyUI's own forwards, as Thyme's have no gradients")
+    else:
+        setattr(model.model, _ATTRIBUTE, Installation(model))
+
+
+def end_sampling(model: Patcher) -> None:
+    installation = vars(model.model).pop(_ATTRIBUTE, None)
+    if installation is not None:
+        installation.remove()
+
+
+def around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    installation = vars(executor.class_obj).get(_ATTRIBUTE)
+    if installation is None:
+        return executor(*args, **kwargs)
+    installation.look_for_other_packs()
+    x, t, concat, context, control, options, *rest = args
+    if installation.overrides_attention:
+        options = _with_override(options, installation.run)
+    return executor(x, t, concat, context, control, options, *rest, **kwargs)
+
+
+def _with_override(options: Options, run: Run) -> Options:
+    assert run.precision is not None
+    theirs: Callable[..., Any] | None = options.get(SLOT)
+    if theirs is not None:
+        notice("another pack's attention override goes first; Thyme's attention runs only where it passes a call on")
+    return options | {SLOT: Override(run.attention_backend, run.precision, theirs)}

@@ -1,0 +1,26 @@
+"""The streamed MLP: its wide activations exist a chunk at a time."""
+
+from torch import nn
+
+from ..kernels.linear.operands import DenseWeight, Rows
+from .branch import Branch
+from .run import Run
+from .weights import Group, Held
+
+
+class Mlp:
+    def __init__(self, module: nn.Module, up: nn.Module, activation: str, down: nn.Module, run: Run) -> None:
+        self.run, self.group, self.activation = run, Group(module), activation
+        self.up, self.down = run.layer(up), run.layer(down)
+        self.widths = (up.in_features, up.out_features, down.in_features)
+
+    def stream(self, branches: list[Branch]) -> None:
+        run, like = self.run, branches[0].source
+        width, wide, activated = self.widths
+        with Held(self.group, like) as held:
+            up, down = held.linear(self.up), held.linear(self.down)
+            activated_bytes = 2 * like.element_size() if isinstance(down, DenseWeight) else 1
+            row_bytes = width + wide * like.element_size() + activated * activated_bytes
+            for branch in branches:
+                for part in run.budget.chunks(branch.source, row_bytes):
+                    branch.write(part, Rows(run.project(branch.read(part), up), self.activation), down, run)

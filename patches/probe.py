@@ -1,0 +1,70 @@
+"""Checks, before each run, that our forwards still compute what this version of the host's compute.
+
+It runs both on a tiny block of the host's own classes. Nothing is quantised, so a small difference shows.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from .family import Family
+from .replacement import Replacement
+from .run import Run
+
+_TOLERANCE = 0.04  # BF16's rounding alone gives about 0.01
+
+
+def mismatched_forwards(
+    family: Family, network: nn.Module, block: nn.Module, run: Run, device: torch.device
+) -> set[type[Replacement]] | None:
+    """The kinds of forward that differ from the host's, or None if they cannot be compared."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, run.dtype)
+
+    try:
+        operations = comfy.ops.mixed_precision_ops({}, run.dtype)
+        specimen, arguments = family.specimen(block, noise, operations=operations, device=device, dtype=run.dtype)
+        _fill(specimen, noise)
+        forwards = family.block_forwards(network, specimen, replace(run, attention_backend="exact"))
+        calls = _host_calls(specimen, arguments, [forward.module for forward in forwards])
+        return {type(forward) for forward in forwards if not _agrees(forward, *calls[forward.module])}
+    except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
+        logging.getLogger("thyme").debug("Thyme cannot compare its block with ComfyUI's", exc_info=True)
+        return None
+
+
+def _fill(specimen: nn.Module, noise: Any) -> None:
+    for module in specimen.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            values = noise(*parameter.shape) / 2 + (name == "weight")
+            setattr(module, name, nn.Parameter(values, requires_grad=False))
+        if hasattr(module, "in_features"):
+            weight = noise(module.out_features, module.in_features) * module.in_features**-0.5
+            module.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def _host_calls(specimen: nn.Module, arguments: dict[str, Any], modules: list[nn.Module]) -> dict[nn.Module, Any]:
+    """Each module's positional arguments, keyword arguments and result, as the host's block runs."""
+    calls = {}
+
+    def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls[module] = [(args[0].clone(), *args[1:]), kwargs]
+
+    for module in modules:
+        module.register_forward_pre_hook(before, with_kwargs=True)
+        module.register_forward_hook(lambda module, _, result: calls[module].append(result.clone()))
+    specimen(arguments.pop("x"), **arguments)
+    return calls
+
+
+def _agrees(forward: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Tensor) -> bool:
+    x, *rest = args
+    error = (forward(x.clone(), *rest, **kwargs).float() - expected.float()).norm()
+    # A block passes its input on, which would hide an error in what it adds.
+    return bool(error <= _TOLERANCE * torch.minimum(expected.float().norm(), (expected.float() - x.float()).norm()))

@@ -1,0 +1,110 @@
+"""A forward of ours on one of the host's modules. It hands any call that it cannot do exactly back to the host.
+
+The host's forward then calls its parts, so the next level down takes over: block, attention and MLP, linears.
+"""
+
+import inspect
+from typing import Any
+
+import comfy.ops
+from torch import Tensor, nn
+
+from ..kernels.linear.operands import Rows
+from ..kernels.notices import notice
+from .branch import Branch
+from .foreign import Ours, chooses_sparse_attention
+from .formats import why_unstreamable
+from .mlp import Mlp
+from .override import foreign_override
+from .run import Run
+from .settings import Options
+from .weights import Held
+
+
+class Replacement(Ours):
+    method = "forward"
+    arguments: tuple[str, ...] = ()  # those that `forward` knows, in the host's order
+
+    def __init__(self, module: nn.Module, run: Run) -> None:
+        self.module, self.run = module, run
+        self.host = getattr(module, self.method)
+        self.kind = type(module).__name__
+        self.bypassed = self.bypassed_modules()
+        self.patched_inside = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = dict(zip(self.arguments, args, strict=False)) | kwargs
+        cause: str | None
+        if len(args) > len(self.arguments) or any(name not in self.arguments for name in kwargs):
+            cause = "it was given an argument that Thyme does not know"
+        elif self.patched_inside:
+            cause = "another pack has patched inside it"
+        else:
+            cause = self.declines(**call)
+        if cause is None:
+            return self.forward(**call)
+        self.report(cause)
+        return self.host(*args, **kwargs)
+
+    def report(self, cause: str) -> None:
+        notice(f"{self.kind} runs ComfyUI's own {self.method}: {cause}")
+
+    def bypassed_modules(self) -> list[nn.Module]:
+        """The modules whose work `forward` does without calling them."""
+        return list(self.module.modules())[1:]
+
+    def why_unfit(self) -> str | None:
+        """Why it cannot take any call in this run."""
+        theirs = inspect.signature(self.host).parameters.values()
+        ordered = [parameter.name for parameter in theirs if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        if any(name != ours for name, ours in zip(ordered[1:], self.arguments[1:], strict=False)):
+            return "its arguments are not those that Thyme knows"
+        for part in (self.module, *self.bypassed):
+            if chooses_sparse_attention(part):
+                return "the checkpoint chooses its own attention"
+            if hasattr(part, "in_features") and (cause := why_unstreamable(part)):
+                return f"its linears must be called, as {cause}"
+        return None
+
+    def declines(self, *args: Any, **kwargs: Any) -> str | None:
+        """Why it cannot take this call."""
+        return None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def why_attention_is_shared(options: Options | None, rope: Tensor | None) -> str | None:
+    if options and (foreign_override(options) or options.get("patches", {}).get("attn1_patch")):
+        return "another pack's attention patch needs whole Q and K"
+    if rope is not None and (rope.ndim != 6 or rope.shape[2] != 1):
+        return "its RoPE table has a shape that Thyme does not know"
+    return None
+
+
+class LinearForward(Replacement):
+    arguments = ("x",)
+
+    def __init__(self, module: nn.Module, run: Run) -> None:
+        super().__init__(module, run)
+        self.layer = run.layer(module)
+
+    def forward(self, x: Tensor) -> Tensor:
+        comfy.ops.run_every_op()
+        with Held(None, x) as held:
+            y = self.run.project(Rows(x.reshape(-1, x.shape[-1])), held.linear(self.layer))
+        return y.view(*x.shape[:-1], y.shape[1])
+
+
+class MlpForward(Replacement):
+    arguments = ("x",)
+
+    def __init__(self, mlp: Mlp) -> None:
+        super().__init__(mlp.group.module, mlp.run)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        source = x.reshape(-1, x.shape[-1])
+        target = source.new_empty(source.shape)
+        self.mlp.stream([Branch(source, target)])
+        return target.view(x.shape)

@@ -1,0 +1,195 @@
+"""Streamed self-attention: over chunks of tokens where the backend can, and else over groups of heads."""
+
+from dataclasses import dataclass, replace
+
+import comfy.ldm.modules.attention
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from ..kernels.attention.backend import AttentionBackend, Sample, sample_positions
+from ..kernels.attention.entry import Entry
+from ..kernels.attention.prepared import PreparedKV
+from ..kernels.linear.operands import DenseWeight, Rows, Weight
+from .branch import Branch
+from .kv_cache import KVCache
+from .run import Run
+from .weights import Group, Held
+
+# What a backend holds for each channel of a head group: K, V and the output, their entered copies, and the codes.
+_GROUP_TENSORS = 6
+
+
+class SelfAttention:
+    """`projections` are q, k and v, or one layer that gives all three. Each norm is over a head, or over all heads."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        projections: list[nn.Module],
+        norms: tuple[nn.Module, nn.Module],
+        output: nn.Module,
+        heads: int,
+        split_half: bool,
+        run: Run,
+    ) -> None:
+        self.run, self.group = run, Group(module)
+        self.projections, self.output = [run.layer(layer) for layer in projections], run.layer(output)
+        self.norms = [None if isinstance(norm, nn.Identity) else norm for norm in norms]
+        self.heads, self.head_size, self.split_half = heads, output.in_features // heads, split_half
+
+    def stream(self, branches: list[Branch], rope: Tensor | None, cache: KVCache | None = None) -> None:
+        """`rope` is the host's [batch or 1, tokens, 1, pairs, 2, 2]. Each sequence holds its K and V in turn."""
+        like = branches[0].source
+        backend = self.run.attention(like, self.head_size)
+        with Held(self.group, like) as held:
+            weights = [held.linear(layer) for layer in self.projections]
+            if len(weights) == 1:
+                inner = self.heads * self.head_size
+                weights = [weights[0].outputs(start, start + inner) for start in (0, inner, 2 * inner)]
+            q, k, v = weights
+            output = held.linear(self.output)
+            q_norm, k_norm = (self._entry(held, norm) for norm in self.norms)
+            for item, branch in enumerate(branches):
+                turns = None if rope is None else rope[None, item if len(rope) > 1 else 0, :, 0]
+                sequence = _Sequence(self, backend, branch, q, k, v, output, q_norm, k_norm, turns)
+                if cache is not None:
+                    sequence.over_tokens(cache, item)
+                elif backend.streams_tokens:
+                    sequence.over_tokens()
+                else:
+                    sequence.over_heads()
+        if cache is not None:
+            cache["end"] += like.shape[0]
+
+    def _entry(self, held: Held, norm: nn.Module | None) -> Entry:
+        if norm is None:
+            return Entry(split_half=self.split_half)
+        weight, _ = held.norm(norm)
+        if len(weight) != self.head_size:
+            weight = weight.view(self.heads, self.head_size)
+        return Entry(weight, norm.eps, split_half=self.split_half)
+
+
+@dataclass
+class _Sequence:
+    attention: SelfAttention
+    backend: AttentionBackend
+    branch: Branch
+    q: Weight
+    k: Weight
+    v: Weight
+    output: Weight
+    q_norm: Entry
+    k_norm: Entry
+    rope: Tensor | None  # [1, tokens, pairs, 2, 2]
+
+    def over_tokens(self, cache: KVCache | None = None, item: int = 0) -> None:
+        run, source, heads = self.attention.run, self.branch.source, self.attention.heads
+        assert run.precision is not None
+        cached = 0 if cache is None else cache["end"]
+        if cache is None:
+            kv = self._allocate(len(source))
+        elif cached:
+            kv = cache.prepared[item]
+            kv.truncate(cached)
+        else:
+            cache.prepared.pop(item, None)  # the first frames set the statistics again at each of their steps
+            kv = cache.prepared[item] = self._allocate(cache.capacity)
+
+        # At its fullest a chunk holds x's codes, Q, Q's codes and the output.
+        row_bytes = source.shape[1] + heads * self.attention.head_size * (2 * source.element_size() + 1)
+        key_parts = run.budget.key_chunks(source, row_bytes, cached)
+        if len(key_parts) == 1:
+            rows = self.branch.read(key_parts[0])
+            self._fill(kv, rows, key_parts[0], cached)
+            self._attend(kv, rows, key_parts[0])
+            return
+        for part in key_parts:
+            self._fill(kv, self.branch.read(part), part, cached)
+        for part in run.budget.query_chunks(
+            source, row_bytes, self.backend.query_wave(kv.device, heads, run.precision)
+        ):
+            self._attend(kv, self.branch.read(part), part)
+
+    def _allocate(self, capacity: int) -> PreparedKV:
+        part = sample_positions(len(self.branch.source))
+        rows = self.branch.read(part)
+        k = self.backend.enter(self._heads(rows, self.k), self._at(self.k_norm, part))
+        q = self.backend.enter(self._heads(rows, self.q), self._at(self.q_norm, part))
+        assert self.attention.run.precision is not None
+        return self.backend.allocate(Sample(k, self._heads(rows, self.v), q), capacity, self.attention.run.precision)
+
+    def _fill(self, kv: PreparedKV, rows: Rows, part: slice, cached: int) -> None:
+        kv.fill(self._heads(rows, self.k), self._heads(rows, self.v), cached + part.start, self._at(self.k_norm, part))
+
+    def _attend(self, kv: PreparedKV, rows: Rows, part: slice) -> None:
+        attended = kv.attend(self._heads(rows, self.q), kv.dim**-0.5, self._at(self.q_norm, part))
+        self.branch.write(part, Rows(attended.view(attended.shape[1], -1)), self.output, self.attention.run)
+
+    def _heads(self, rows: Rows, weight: Weight) -> Tensor:
+        return self.attention.run.project(rows, weight).view(1, -1, self.attention.heads, self.attention.head_size)
+
+    def _at(self, norm: Entry, part: slice) -> Entry:
+        return norm if self.rope is None else Entry(norm.weight, norm.eps, self.rope[:, part], norm.split_half)
+
+    def over_heads(self) -> None:
+        run, source = self.attention.run, self.branch.source
+        parts = run.budget.chunks(source, 4 * source.element_size() * self.attention.heads * self.attention.head_size)
+        attended = self._attend_in_groups(parts).flatten(2)[0]
+        for part in parts:
+            self.branch.write(part, Rows(attended[part]), self.output, run)
+
+    def _attend_in_groups(self, parts: list[slice]) -> Tensor:
+        """Each group's output takes the place of its queries."""
+        source, every_head = self.branch.source, slice(0, self.attention.heads)
+        inputs = [(part, self.branch.read(part)) for part in parts]
+        if isinstance(self.v, DenseWeight):  # it has no codes to keep, and would modulate again for each group
+            inputs = [(part, Rows(rows.dense())) for part, rows in inputs]
+        q = self._project(inputs, self.q, every_head)
+        q_entry = self._with_mean_square(self.q_norm, q)
+        # A norm over all heads needs all of K first. Keeping it is faster than projecting it twice.
+        k = self._project(inputs, self.k, every_head) if _spans_heads(self.k_norm) else None
+        k_entry = self._with_mean_square(self.k_norm, k)
+        head_bytes = _GROUP_TENSORS * len(source) * self.attention.head_size * source.element_size()
+        for group in self.attention.run.budget.head_groups(source, self.attention.heads, head_bytes):
+            comfy.ops.run_every_op()
+            q[:, :, group] = self._attend_group(
+                q[:, :, group],
+                self._project(inputs, self.k, group) if k is None else k[:, :, group],
+                self._project(inputs, self.v, group),
+                _for_heads(q_entry, group),
+                _for_heads(k_entry, group),
+            )
+        return q
+
+    def _project(self, inputs: list[tuple[slice, Rows]], weight: Weight, heads: slice) -> Tensor:
+        source, size = self.branch.source, self.attention.head_size
+        weight = weight.outputs(heads.start * size, heads.stop * size)
+        projected = source.new_empty(len(source), (heads.stop - heads.start) * size)
+        for part, rows in inputs:
+            self.attention.run.project(rows, weight, projected[part])
+        return projected.view(1, len(source), -1, size)
+
+    def _with_mean_square(self, norm: Entry, x: Tensor | None) -> Entry:
+        entry = self._at(norm, slice(0, len(self.branch.source)))
+        if x is None or not _spans_heads(norm):
+            return entry
+        lengths = torch.linalg.vector_norm(x.flatten(2), dim=2, dtype=torch.float32)
+        return replace(entry, mean_square=lengths.square() / (x.shape[2] * x.shape[3]))
+
+    def _attend_group(self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry) -> Tensor:
+        precision = self.attention.run.precision
+        assert precision is not None
+        if self.backend.name != "exact":
+            return self.backend.attend_entered(q, k, v, q_entry, k_entry, q.shape[3] ** -0.5, precision)
+        flat = [x.flatten(2) for x in (self.backend.enter(q, q_entry), self.backend.enter(k, k_entry), v)]
+        return comfy.ldm.modules.attention.optimized_attention(*flat, q.shape[2]).unflatten(2, q.shape[2:])
+
+
+def _spans_heads(entry: Entry) -> bool:
+    return entry.weight is not None and entry.weight.ndim == 2
+
+
+def _for_heads(entry: Entry, heads: slice) -> Entry:
+    return entry if entry.weight is None or entry.weight.ndim == 1 else replace(entry, weight=entry.weight[heads])

@@ -1,0 +1,73 @@
+"""Wan's cross-attention, a chunk of queries at a time. Its linears are INT8, and its softmax is the host's own."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from comfy.ldm.wan import model as host
+from torch import Tensor, nn
+
+from ..kernels.linear.operands import Rows, Weight
+from .branch import Branch
+from .run import Run
+from .weights import Group, Held
+
+KINDS = {host.WanT2VCrossAttention: "t2v_cross_attn", host.WanI2VCrossAttention: "i2v_cross_attn"}
+
+Memory = tuple[Tensor, Tensor]  # K and V, each [batch, tokens, width]
+
+_ROW_TENSORS = 5  # Q, its norm, one or two outputs, and the codes
+
+
+class CrossAttention:
+    def __init__(self, module: nn.Module, run: Run) -> None:
+        self.run, self.module, self.group = run, module, Group(module)
+        self.reads_image = type(module) is host.WanI2VCrossAttention
+        self.q, self.output = run.layer(module.q), run.layer(module.o)
+        self.q_norm = None if isinstance(module.norm_q, nn.Identity) else module.norm_q
+        self.text = (run.layer(module.k), run.layer(module.v), module.norm_k)
+        if self.reads_image:
+            self.image = (run.layer(module.k_img), run.layer(module.v_img), module.norm_k_img)
+
+    def stream(
+        self, branches: list[Branch], context: Tensor, image_tokens: int | None, cache: dict[str, Any] | None
+    ) -> None:
+        like = branches[0].source
+        with Held(self.group, like) as held:
+            memories = self._memories(held, context, image_tokens, cache)
+            q, output = held.linear(self.q), held.linear(self.output)
+            q_norm = None if self.q_norm is None else held.norm(self.q_norm)[0]
+            for item, branch in enumerate(branches):
+                own = [(k, v) if len(k) == 1 else (k[item, None], v[item, None]) for k, v in memories]
+                for part in self.run.budget.chunks(branch.source, _ROW_TENSORS * like.shape[1] * like.element_size()):
+                    branch.write(part, Rows(self._attend(branch.read(part), q, q_norm, own)), output, self.run)
+
+    def _attend(self, rows: Rows, weight: Weight, norm: Tensor | None, memories: list[Memory]) -> Tensor:
+        q = self.run.project(rows, weight)[None]
+        if self.q_norm is not None:
+            q = F.rms_norm(q, q.shape[2:], norm, self.q_norm.eps)
+        heads = self.module.num_heads
+        first, *rest = [host.optimized_attention(q, k, v, heads, low_precision_attention=False) for k, v in memories]
+        return (first + rest[0] if rest else first)[0]
+
+    def _memories(
+        self, held: Held, context: Tensor, image_tokens: int | None, cache: dict[str, Any] | None
+    ) -> list[Memory]:
+        if cache is not None and cache.get("is_init"):
+            return [(cache["k"], cache["v"])]
+        if self.reads_image:
+            memories = [
+                self._project(held, context[:, image_tokens:], *self.text),
+                self._project(held, context[:, :image_tokens], *self.image),
+            ]
+        else:
+            memories = [self._project(held, context, *self.text)]
+        if cache is not None:
+            # From its second call on, the causal host reads the whole context as text.
+            cache["k"], cache["v"] = self._project(held, context, *self.text) if self.reads_image else memories[0]
+            cache["is_init"] = True
+        return memories
+
+    def _project(self, held: Held, context: Tensor, k: Any, v: Any, norm: nn.Module) -> Memory:
+        rows = Rows(context.reshape(-1, context.shape[2]))
+        keys, values = (self.run.project(rows, held.linear(layer)).unflatten(0, context.shape[:2]) for layer in (k, v))
+        return norm(keys), values

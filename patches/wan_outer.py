@@ -1,0 +1,75 @@
+"""Wan's embedding and head in chunks, and the causal model's cache. The host's own code runs on each slice."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .chunks import split
+from .kv_cache import KVCache
+from .replacement import Replacement
+from .run import Run
+from .weights import Group, Held
+
+# It is fixed, because the host's kernels may round differently by size.
+OUTER_ROWS = 4096
+
+
+def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tensor | None:
+    """Which row of a per-frame modulation the host's `repeat_e` gives each token. None if there is only one."""
+    if frames == 1:
+        return None
+    return torch.arange(tokens, dtype=torch.int32, device=device) // -(-tokens // frames)
+
+
+class OuterForward(Replacement):
+    def __init__(self, module: nn.Module, run: Run) -> None:
+        super().__init__(module, run)
+        self.group = Group(module)
+
+    def bypassed_modules(self) -> list[nn.Module]:
+        return []
+
+
+class EmbeddingForward(OuterForward):
+    """Gives the model's dtype, with channels last, so that the host's cast and transpose yield the stream itself."""
+
+    arguments = ("latent",)
+
+    def why_unfit(self) -> str | None:
+        by_frame = (self.module.kernel_size[0], self.module.stride[0], self.module.padding[0]) == (1, 1, 0)
+        return None if by_frame else "its patches span several frames"
+
+    def forward(self, latent: Tensor) -> Tensor:
+        batch, _, frames, height, width = latent.shape
+        _, patch_height, patch_width = self.module.stride
+        grid = (height // patch_height, width // patch_width)
+        out = latent.new_empty(batch, frames, *grid, self.module.out_channels, dtype=self.run.dtype).movedim(4, 1)
+        with Held(self.group, latent):
+            for part in split(frames, max(OUTER_ROWS // (batch * grid[0] * grid[1]), 1)):
+                out[:, :, part] = self.host(latent[:, :, part])
+        return out
+
+
+class HeadForward(OuterForward):
+    arguments = ("x", "e")
+
+    def forward(self, x: Tensor, e: Tensor) -> Tensor:
+        parts = split(x.shape[1], max(OUTER_ROWS // len(x), 1))
+        if len(parts) == 1:
+            return self.host(x, e)
+        frames = frame_of_each_token(e.shape[1], x.shape[1], x.device) if e.ndim == 3 else None
+        with Held(self.group, x):
+            return torch.cat([self.host(x[:, part], e if frames is None else e[:, frames[part]]) for part in parts], 1)
+
+
+class CacheFactory(Replacement):
+    method = "init_kv_caches"
+    arguments = ("batch_size", "max_seq_len", "device", "dtype")
+
+    def bypassed_modules(self) -> list[nn.Module]:
+        return []
+
+    def forward(self, batch_size: int, max_seq_len: int, device: torch.device, dtype: torch.dtype) -> list[Any]:
+        shape = (batch_size, max_seq_len, self.module.num_heads, self.module.head_dim)
+        return [KVCache(shape, device, dtype) for _ in self.module.blocks]
