@@ -1,13 +1,12 @@
 """What a model does to Q or K between the projection and attention: an RMS norm, then RoPE."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """Applies to [batch, tokens, heads, dim]. The result of each step is rounded to x's dtype, as the hosts do."""
 
     weight: Tensor | None = None  # in x's dtype: [dim] norms each head, and [heads, dim] all heads together

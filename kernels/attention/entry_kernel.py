@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -98,7 +97,7 @@ def _steps(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor | None, Tensor | Non
         notice("RoPE on a number of pairs that is no multiple of 16 runs unfused")
         x, entry = entry.apply(x), NO_ENTRY
     if entry.weight is not None and entry.weight.ndim == 2 and entry.mean_square is None:
-        entry = replace(entry, mean_square=mean_square(x))
+        entry = entry._replace(mean_square=mean_square(x))
     return x, entry.weight, entry.mean_square, entry.eps, entry.rope, entry.split_half
 
 

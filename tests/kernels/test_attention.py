@@ -1,0 +1,252 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comfy_thyme.kernels import attend, attend_prepared, notices, prepare_kv
+from harness.compare import relative_error
+
+DTYPES = [torch.bfloat16, torch.float16]
+
+
+class Mode:
+    def __init__(self, backend, precision, error):
+        self.options, self.error = {"backend": backend, "precision": precision}, error
+        self.device = "cpu" if backend == "reference" else "cuda"
+
+    def qkv(self, queries, keys=None, heads=2, key_heads=None, dim=128, batch=1, dtype=torch.bfloat16):
+        generator = torch.Generator(self.device).manual_seed(queries)
+        sizes = [(queries, heads), *[(queries if keys is None else keys, key_heads or heads)] * 2]
+        return [torch.randn(batch, *size, dim, generator=generator, device=self.device).to(dtype) for size in sizes]
+
+    def check(self, q, k, v, slack=1.0, **options):
+        result = attend(q, k, v, **self.options, **options)
+        assert relative_error(result, exact(q, k, v, **options)) < self.error * slack
+
+
+# Few keys or queries leave a measured error a few percent of noise, hence a little more than 0.040 for FP8.
+OURS = [
+    pytest.param(Mode(*mode), marks=pytest.mark.gpu, id="-".join(mode[:2]))
+    for mode in (("thyme", "fast", 0.043), ("thyme", "accurate", 0.02), ("thyme-mma", "fast", 0.02))
+]
+MODES = [
+    pytest.param(Mode("reference", "fast", 0.043), id="reference-fast"),
+    pytest.param(Mode("reference", "accurate", 0.02), id="reference-accurate"),
+    *OURS,
+]
+
+
+def exact(q, k, v, scale=None, mask=None, causal=False):
+    q, k, v = (x.float().transpose(1, 2).contiguous() for x in (q, k, v))
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).transpose(1, 2)
+
+
+def among_nans(x):
+    buffer = x.new_full((x.shape[0], x.shape[1] + 256, x.shape[2] + 1, x.shape[3]), torch.nan)
+    return buffer[:, 128:-128, :-1].copy_(x)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("lengths", [*((n, n) for n in (1, 9, 31, 32, 33, 63, 65, 127, 128, 129, 257)), (1001, 503)], ids=str)
+def test_odd_lengths_among_nans(mode, lengths):
+    q, k, v = map(among_nans, mode.qkv(*lengths, heads=8))
+    freed = [q.new_full((1 << size,), torch.nan) for size in range(8, 21) for _ in range(4)]
+    del freed
+    mode.check(q, k, v)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@given(
+    queries=st.integers(64, 500),
+    keys=st.integers(1, 2600),
+    heads=st.sampled_from([(4, 4), (6, 2), (28, 4)]),
+    dim=st.sampled_from([64, 128]),
+    batch=st.integers(1, 2),
+    dtype=st.sampled_from(DTYPES),
+    layout=st.sampled_from(["NHD", "HND"]),
+)
+def test_any_shape_is_close_repeatable_and_leaves_its_inputs(mode, queries, keys, heads, dim, batch, dtype, layout):
+    keys = keys if mode.device == "cuda" else keys // 8 + 1
+    tensors = mode.qkv(queries, keys, *heads, dim, batch, dtype)
+    arrange = (lambda x: x) if layout == "NHD" else (lambda x: x.transpose(1, 2))
+    inputs = [arrange(x).clone(memory_format=torch.contiguous_format) for x in tensors]
+    first, second = (attend(*inputs, layout=layout, **mode.options) for _ in range(2))
+    assert relative_error(arrange(first), exact(*tensors)) < mode.error
+    assert torch.equal(first, second)
+    assert all(torch.equal(arrange(used), fresh) for used, fresh in zip(inputs, tensors, strict=True))
+
+
+@pytest.mark.parametrize("mode", OURS[1:])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_integer_kernels_do_the_references_arithmetic(mode, dim):
+    q, k, v = mode.qkv(300, 1000, dim=dim, dtype=torch.float16)
+    expected = attend(q, k, v, precision="accurate", backend="reference")
+    assert relative_error(attend(q, k, v, **mode.options), expected) < 0.003
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_querys_result_does_not_depend_on_its_neighbours(mode):
+    q, k, v = mode.qkv(500, 3000 if mode.device == "cuda" else 300)
+    kv = prepare_kv(k * 4, v, **mode.options)
+    parts = torch.cat([attend_prepared(part, kv) for part in q.split(101, 1)], 1)
+    tolerance = 0 if mode.device == "cuda" else 1e-3  # the CPU's float32 products vary with their shape
+    assert relative_error(parts, attend_prepared(q, kv)) <= tolerance
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("dtype", "value"), [(torch.float16, 1000), (torch.float16, 65504), (torch.bfloat16, 1e5)])
+def test_a_constant_v_comes_out_unchanged(mode, dtype, value):
+    q, k, v = mode.qkv(64, 4096, dtype=dtype)
+    assert torch.equal(attend(q * 0, k, v.fill_(value), **mode.options), v[:, :64])
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_all_zeros(mode, dtype):
+    q, k, v = mode.qkv(130, 257, heads=8, dtype=dtype)
+    mode.check(q * 0, k, v)
+    mode.check(q, k * 0, v)
+    mode.check(q * 0, k * 0, v)
+    assert not attend(q, k, v * 0, **mode.options).any()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("case", ["k channel", "q channel", "v channel", "four k channels", "k offset", "v offset"])
+def test_loud_channels_and_offsets(mode, case):
+    q, k, v = mode.qkv(512, 4096, heads=4, dtype=torch.float16)
+    if case == "four k channels":
+        k[..., [19, 34, 67, 82]] *= 20
+        q *= 0.6
+    elif case.endswith("channel"):
+        {"q": q, "k": k, "v": v}[case[0]][..., 7] *= 100
+    else:
+        {"k": k, "v": v}[case[0]].add_(50)
+    mode.check(q, k, v)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("position", [8, 77])  # one that the statistics sample, and one that they miss
+def test_one_key_a_hundred_times_the_rest(mode, position):
+    q, k, v = mode.qkv(1024, 4096, heads=4)
+    k[:, position] *= 100
+    mode.check(q, k, v, slack=0.05 / mode.error)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("size", [1e-4, 1e2, 1e4])
+def test_extreme_sizes_stay_among_the_values(mode, size):
+    q, k, v = mode.qkv(130, 700, dtype=torch.float16)
+    result = attend(q * size, k * size, v * size, **mode.options).float()
+    expected = exact(q * size, k * size, v * size)
+    # Where softmax picks one key, rounding may pick the runner-up for a few queries.
+    row_errors = (result - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert result.isfinite().all()
+    assert row_errors.median() < mode.error
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("culprit", range(3))
+def test_a_nan_is_not_hidden(mode, culprit):
+    tensors = mode.qkv(600)
+    tensors[culprit][0, 300, 1, 5] = torch.nan
+    assert attend(*tensors, **mode.options)[0, 300, 1].isnan().any()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_tokens(mode):
+    assert attend(*mode.qkv(0, 5), **mode.options).shape == (1, 0, 2, 128)
+    assert attend(*mode.qkv(0, 0), **mode.options).shape == (1, 0, 2, 128)
+    assert not attend(*mode.qkv(5, 0), **mode.options).any()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_views_that_start_one_element_in(mode):
+    mode.check(*(x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x) for x in mode.qkv(200, heads=4)))
+
+
+@pytest.mark.parametrize("mode", OURS)
+@pytest.mark.parametrize("tokens", [100_000, 200_064])
+def test_the_last_rows_of_a_fused_buffer_past_32_bit_offsets(mode, tokens):
+    fused = torch.empty(1, tokens, 3, 56, 128, dtype=torch.bfloat16, device="cuda")[:, :, :, -4:].normal_()
+    q, k, v = fused.unbind(2)
+    v[:, -64:] *= 30  # so that the last keys matter
+    result = attend(q, k, v, **mode.options)
+    assert relative_error(result[:, -256:], exact(q[:, -256:], k, v)) < mode.error
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dim", [40, 160, 256])
+def test_other_head_sizes_are_right_with_one_notice(mode, dim):
+    mode.check(*mode.qkv(70, dim=dim))
+    before = notices.recorded()
+    mode.check(*mode.qkv(90, dim=dim))
+    assert any(f"width of {dim}" in message for message in before)
+    assert notices.recorded() == before
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_masks_causality_and_scales_are_honoured(mode):
+    q, k, v = mode.qkv(150, heads=8)
+    additive = mode.qkv(150, heads=1, dim=150)[0][0, :, 0]
+    for options in ({"mask": additive > -1}, {"mask": additive}, {"causal": True}, {"scale": 0.03}, {"scale": -0.05}):
+        mode.check(q, k, v, **options)
+    both = attend(q, k, v, mask=additive, causal=True, **mode.options)
+    later = torch.full_like(additive, -torch.inf).triu(1)
+    assert relative_error(both, exact(q, k, v, mask=additive + later)) < 0.01
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_float32_runs_exactly(device):
+    q, k, v = torch.randn(3, 1, 50, 2, 64, device=device)
+    assert relative_error(attend(q, k, v), exact(q, k, v)) < 1e-5
+
+
+@pytest.mark.parametrize("mode", MODES)
+@given(writes=st.lists(st.tuples(st.floats(0, 1), st.integers(1, 300), st.booleans()), min_size=1, max_size=5))
+def test_prepared_keys_are_extended_overwritten_and_rewound_anywhere(mode, writes):
+    q, k, v = mode.qkv(128, 100, heads=4, batch=2)
+    kv = prepare_kv(k, v, **mode.options)
+    for number, (where, count, rewind) in enumerate(writes):
+        start, (_, new_k, new_v) = round(where * kv.length), mode.qkv(number + 1, count, heads=4, batch=2)
+        if rewind:
+            kv.truncate(start)
+            k, v = k[:, :start], v[:, :start]
+        kv.write(new_k, new_v, start)
+        k, v = (torch.cat([old[:, :start], new, old[:, start + count :]], 1) for old, new in ((k, new_k), (v, new_v)))
+    assert kv.length == k.shape[1]
+    assert relative_error(attend_prepared(q, kv), exact(q, k, v)) < mode.error * 1.1
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_later_values_far_above_the_first_are_not_clipped(mode):
+    q, k, v = mode.qkv(128, 600, heads=8)
+    v[:, 300:] *= 1000
+    kv = prepare_kv(k[:, :0], v[:, :0], **mode.options)
+    for part in (slice(0, 300), slice(300, 600)):
+        kv.write(k[:, part], v[:, part])
+    assert relative_error(attend_prepared(q, kv), exact(q, k, v)) < mode.error
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"q": torch.zeros(4, 2, 64)}, "q must have 4 dimensions"),
+        ({"q": torch.zeros(1, 4, 3, 64)}, "q has 3 heads"),
+        ({"q": torch.zeros(1, 4, 2, 32)}, "q's head size"),
+        ({"q": torch.zeros(1, 4, 2, 64).half()}, "q's dtype"),
+        ({"v": torch.zeros(1, 5, 2, 64)}, "v has 5 tokens"),
+        ({"v": torch.zeros(1, 4, 2, 64, device="meta")}, "v is on meta"),
+        ({"k": torch.zeros(1, 4, 2, 64).int()}, "k must be"),
+        ({"mask": torch.zeros(3, 4)}, "mask"),
+        ({"scale": torch.nan}, "scale must be"),
+        ({"layout": "BHSD"}, "layout must be"),
+        ({"precision": "best"}, "precision must be"),
+        ({"backend": "flash"}, "backend must be"),
+    ],
+)
+def test_a_bad_argument_is_named(change, named):
+    with pytest.raises((ValueError, TypeError), match=named):
+        attend(**dict.fromkeys("qkv", torch.zeros(1, 4, 2, 64)) | change)

@@ -1,0 +1,63 @@
+import comfy_kitchen
+import pytest
+import torch
+import torch.nn.functional as F
+
+from comfy_thyme.kernels import attention
+from comfy_thyme.kernels.attention import entry_kernel
+from comfy_thyme.kernels.attention.backend import Sample
+from comfy_thyme.kernels.attention.entry import NO_ENTRY, Entry
+from harness.compare import relative_error
+
+DTYPES = [torch.bfloat16, torch.float16]
+LENGTHS = [1, 31, 32, 33, 127, 128, 129, 37810]
+
+
+def projection_and_entry(model, tokens, dtype, device, batch=1, heads=3):
+    """Q, K and V as views of one projection's output."""
+    generator = torch.Generator(device).manual_seed(tokens)
+
+    def gaussian(*shape):
+        return torch.randn(shape, generator=generator, device=device)
+
+    angles = gaussian(batch, tokens, 48 if model == "h3" else 64) * 3
+    rope = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+    if model == "h3":
+        entry = Entry((1 + gaussian(128) / 8).to(dtype), 1e-5, rope.to(dtype), split_half=True)
+    else:
+        entry = Entry((1 + gaussian(heads, 128) / 8).to(dtype), 1e-6, rope)
+    return (gaussian(batch, tokens, 3, heads, 128) * 3).to(dtype).unbind(2), entry
+
+
+def test_the_unfused_steps_are_the_hosts():
+    (q, k, _), entry = projection_and_entry("h3", 20, torch.float32, "cpu")
+    arguments = entry.rope[:, :, None], entry.weight, entry.weight
+    expected = comfy_kitchen.rms_rope_split_half(q, k, *arguments, epsilon=entry.eps, rot_dim=96)[0]
+    torch.testing.assert_close(entry.apply(q), expected)
+    (q, _, _), entry = projection_and_entry("wan", 20, torch.float32, "cpu")
+    normed = F.rms_norm(q.flatten(2), (384,), entry.weight.flatten(), entry.eps).view(q.shape)
+    torch.testing.assert_close(entry.apply(q), comfy_kitchen.apply_rope1(normed, entry.rope[:, :, None]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["h3", "wan"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_norm_and_rope_match_pytorch(model, dtype):
+    (q, _, _), entry = projection_and_entry(model, 333, dtype, "cuda", batch=2, heads=11)
+    assert relative_error(entry_kernel.norm_rope(q, entry), entry.apply(q)) < 2e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["h3", "wan"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", LENGTHS)
+def test_fused_codes_and_scales_are_the_unfused_ones_bit_for_bit(model, dtype, tokens):
+    (q, k, v), entry = projection_and_entry(model, tokens, dtype, "cuda")
+    entered_q, entered_k = (entry_kernel.norm_rope(x, entry) for x in (q, k))
+    backend, sample = attention.dispatcher.backends["thyme-mma"], Sample.of(entered_k, v, entered_q)
+    results = []
+    for queries, keys, steps in ((q, k, entry), (entered_q, entered_k, NO_ENTRY)):
+        kv = backend.allocate(sample, tokens, "fast")
+        kv.fill(keys, v, 0, steps)
+        results.append([*kv.blocks, *entry_kernel.quantize_queries(queries, steps, kv.blocks.statistics, 0.001)])
+    assert all(torch.equal(fused, unfused) for fused, unfused in zip(*results, strict=True))

@@ -1,0 +1,122 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comfy_thyme.kernels import int8_linear, linear, notices, quantize_weight
+from comfy_thyme.kernels.linear.operands import Int8Weight, Residual, Rows
+from harness.compare import relative_error
+
+DTYPES = [torch.bfloat16, torch.float16]
+OURS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("thyme", "thyme-mma")]
+BACKENDS = ["reference", *OURS]
+ERROR = 0.016
+
+
+def gaussian(backend, *shape, dtype=torch.bfloat16, seed=0):
+    device = "cpu" if backend == "reference" else "cuda"
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device, dtype=dtype)
+
+
+def layer(backend, inputs, outputs, dtype=torch.bfloat16):
+    weight = gaussian(backend, outputs, inputs, dtype=dtype, seed=1) * inputs**-0.5
+    return weight, gaussian(backend, outputs, dtype=dtype, seed=2)
+
+
+def error(backend, x, weight, bias, activation=None):
+    result = int8_linear(x, *quantize_weight(weight), bias, activation=activation, backend=backend)
+    dense = Rows(x.float().reshape(-1, x.shape[-1]), activation).dense()
+    return relative_error(result.reshape(dense.shape[0], -1), F.linear(dense, weight.float(), bias.float()))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(
+    rows=st.integers(1, 600),
+    inputs=st.sampled_from([256, 300, 768, 1280]),
+    outputs=st.sampled_from([64, 100, 264, 520]),
+    dtype=st.sampled_from(DTYPES),
+    activation=st.sampled_from([None, "gelu_tanh", "swiglu"]),
+)
+def test_any_shape_is_close_to_float32(backend, rows, inputs, outputs, dtype, activation):
+    x = gaussian(backend, rows, inputs * (2 if activation == "swiglu" else 1), dtype=dtype)
+    assert error(backend, x, *layer(backend, inputs, outputs, dtype), activation) < ERROR
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rank", [0, 8, 130])
+@pytest.mark.parametrize("gate_rows", [0, 1, 3])
+def test_the_epilogue_matches_the_reference_in_place(backend, dtype, rank, gate_rows):
+    rows, inputs, outputs = 1333, 1280, 4360
+    x = gaussian(backend, rows, inputs, dtype=dtype)
+    dense, bias = layer(backend, inputs, outputs, dtype)
+    down, up = layer(backend, inputs, rank, dtype)[0], gaussian(backend, outputs, rank, dtype=dtype, seed=3) * 0.2
+    weight = Int8Weight(*quantize_weight(dense), bias, linear.low_rank(down, up) if rank else None)
+    gate = gaussian(backend, gate_rows, 2, outputs, dtype=dtype, seed=4)[:, 1] if gate_rows else None
+    index = (torch.arange(rows, device="cuda") % 3).int() if gate_rows > 1 else None
+    around = gaussian(backend, rows + 1, outputs + 16, dtype=dtype, seed=5)
+    expected, stream = around.clone(), around[:rows, 8:-8]
+    residual = Residual(stream, gate, index)
+    expected[:rows, 8:-8] = linear.apply(Rows(x), weight, residual=residual, backend="reference")
+    linear.apply(Rows(x), weight, residual=residual, out=stream, backend=backend)
+    assert relative_error(around, expected) < 0.001
+    assert torch.equal(around[rows:], expected[rows:])
+    assert torch.equal(around[:, -8:], expected[:, -8:])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_low_rank_branch_far_below_one_int8_step_keeps_its_effect(backend):
+    x, (dense, _) = gaussian(backend, 64, 512, dtype=torch.float16), layer(backend, 512, 256, torch.float16)
+    down, up = layer(backend, 512, 4, torch.float16)[0], gaussian(backend, 256, 4, dtype=torch.float16, seed=3) * 0.002
+    plain, branched = (
+        linear.apply(Rows(x), Int8Weight(*quantize_weight(dense), None, branch), backend=backend).float()
+        for branch in (None, linear.low_rank(down, up))
+    )
+    effect = x.float() @ down.float().T @ up.float().T
+    assert ((branched - plain) * effect).sum() / effect.square().sum() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_of_zeros_gives_the_bias(backend, dtype):
+    weight, bias = layer(backend, 256, 64, dtype)
+    assert torch.equal(int8_linear(weight.new_zeros(256), *quantize_weight(weight), bias, backend=backend), bias)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_rows_and_a_view_that_starts_one_element_in(backend):
+    weight, bias = layer(backend, 256, 64)
+    assert int8_linear(weight.new_zeros(2, 0, 256), *quantize_weight(weight), backend=backend).shape == (2, 0, 64)
+    assert error(backend, gaussian(backend, 1 + 33 * 256)[1:].view(33, 256), weight, bias) < ERROR
+
+
+def test_an_odd_width_says_how_it_ran():
+    assert error("reference", gaussian("reference", 9, 77), *layer("reference", 77, 64)) < ERROR
+    assert any("width of 77 is padded" in message for message in notices.recorded())
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_the_last_rows_of_an_output_past_two_billion_elements(backend):
+    x, (weight, bias) = gaussian(backend, 65600, 256), layer(backend, 256, 32768)
+    result = int8_linear(x, *quantize_weight(weight), bias, backend=backend)
+    assert relative_error(result[-200:], F.linear(x[-200:].float(), weight.float(), bias.float())) < ERROR
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"x": torch.zeros(4, 512)}, "codes must be int8"),
+        ({"x": torch.zeros(4, 256, dtype=torch.int32)}, "x must be"),
+        ({"codes": torch.zeros(8, 256)}, "codes must be int8"),
+        ({"codes": torch.zeros(8, 256, dtype=torch.int8, device="meta")}, "codes is on meta"),
+        ({"scales": torch.ones(3, 1)}, "scales must have"),
+        ({"bias": torch.ones(3)}, "bias must have"),
+        ({"activation": "relu"}, "activation must be"),
+        ({"backend": "cutlass"}, "backend must be"),
+    ],
+)
+def test_a_bad_argument_is_named(change, named):
+    good = {"x": torch.zeros(4, 256), "codes": torch.zeros(8, 256, dtype=torch.int8), "scales": torch.ones(8, 1)}
+    with pytest.raises((ValueError, TypeError), match=named):
+        int8_linear(**good | change)
