@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..kernels import catalog, jit
 from ..kernels.cards import shared_limit
+from ..kernels.dispatch import TENSOR_CORE_ARCHS
 
 _REGISTERS_PER_BLOCK = 65536
 
@@ -42,12 +43,12 @@ class CompiledArch:
 
 
 def compile_all(arch: int) -> CompiledArch:
+    if arch < TENSOR_CORE_ARCHS.start:
+        return CompiledArch(arch, [], "Thyme has no kernels for this arch; they need sm80 (RTX 30) or newer")
     if fault := jit.compiler_fault(arch):
         return CompiledArch(arch, [], fault)
-    if not (variants := catalog.variants(arch)):
-        return CompiledArch(arch, [], "Thyme has no kernels for this arch; they need sm80 (RTX 30) or newer")
     with ThreadPoolExecutor() as pool:
-        return CompiledArch(arch, list(pool.map(functools.partial(compile_one, arch=arch), variants)))
+        return CompiledArch(arch, list(pool.map(functools.partial(compile_one, arch=arch), catalog.variants(arch))))
 
 
 def compile_one(variant: jit.Variant, arch: int) -> CompiledKernel:

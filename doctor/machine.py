@@ -25,7 +25,7 @@ class BackendState:
 
     def __str__(self) -> str:
         return (
-            f"  {self.operation:10} {self.name:14} {'available' if self.available else 'unavailable':12} {self.reason}"
+            f"  {self.operation:10} {self.name:16} {'available' if self.available else 'unavailable':12} {self.reason}"
         )
 
 

@@ -41,7 +41,7 @@ def compare(bench: Bench, workload: Workload) -> None:
         caches = []
         result = sample(watch(model, lambda _, __, kwargs: caches.append(kwargs["kv_cache"])))
         figures = bench.cost(name, forwards[last_chunk:], workload.blocks)
-        figures["cache_mib"] = cache_mib = sum(_storages(caches[0], set()).values()) / MIB
+        figures["cache_mib"] = cache_mib = _cache_bytes(caches[0]) / MIB
         if name == "stock":
             stock.update(sample=result, cache_mib=cache_mib)
         elif stock:
@@ -78,17 +78,7 @@ def _replay_block(bench: Bench, block: Module, args: tuple[Any, ...], kwargs: di
     bench.report.add("thyme-graph", error=relative_error(replayed, expected), right=torch.equal(replayed, expected))
 
 
-def _storages(holder: object, seen: set[int]) -> dict[int, int]:
-    """The size of each storage, by address, that an object holds, whatever form a backend gives the cache."""
-    if isinstance(holder, Tensor):
-        return {holder.untyped_storage().data_ptr(): holder.untyped_storage().nbytes()}
-    if id(holder) in seen or callable(holder):
-        return {}
-    seen.add(id(holder))
-    if isinstance(holder, dict):
-        members = holder.values()
-    elif isinstance(holder, list | tuple):
-        members = holder
-    else:
-        members = getattr(holder, "__dict__", {}).values()
-    return {address: size for member in members for address, size in _storages(member, seen).items()}
+def _cache_bytes(cache: dict[str, Any]) -> int:
+    """The host's cache holds tensors, and ours a PreparedKV for each batch item."""
+    held = [*cache.values(), *getattr(cache, "prepared", {}).values()]
+    return sum(getattr(part, "nbytes", 0) for part in held)
