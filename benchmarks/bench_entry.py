@@ -7,7 +7,6 @@ gives the same bits as after the unfused steps.
 """
 
 import sys
-from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 
@@ -61,7 +60,7 @@ class Projection:
         return kv.attend(backend.enter(self.q, self.entry), HEAD_SIZE**-0.5)
 
     def _entry_of(self, tokens: slice) -> Entry:
-        return replace(self.entry, rope=self.entry.rope[:, tokens])
+        return self.entry._replace(rope=self.entry.rope[:, tokens])
 
 
 def compare(report: Report, family: str, dtype: torch.dtype, part: str) -> None:
