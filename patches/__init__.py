@@ -33,7 +33,9 @@ def patch_linears(model: Patcher, keep_exact: str) -> Patcher:
             f"Thyme's INT8 linears are for Wan and MiniMax H3, and this model is {type(model.model).__name__}. "
             "Remove this node; Thyme's INT8 attention works with any model."
         )
-    every_layer = [name for name, module in network.named_modules() if hasattr(module, "in_features")]
+    every_layer = [
+        name.replace("_orig_mod.", "") for name, module in network.named_modules() if hasattr(module, "in_features")
+    ]
     layers = [name for name in every_layer if family.quantizes(name)]
     exact = matching_layers(keep_exact, every_layer, examples=layers)
     earlier = settings_of(model).linears

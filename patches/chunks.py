@@ -10,6 +10,7 @@ MIB = 1 << 20
 KEY_BLOCK = 128  # K and V are quantised in blocks of this many tokens, which no chunk may split
 QUERY_TILES = 384  # a multiple of every attention kernel's query tile
 MOST_ROWS = 16384  # larger chunks are no faster
+OUTER_ROWS = 4096  # for the embedding and the head; fixed, because the host's kernels may round differently by size
 
 # What a chunk's tensors may take while K and V are held: a share of the stream's size, and at least so many bytes.
 _WORKSPACES = {"balanced": (0.8, 128 * MIB), "lowest": (0.3, 48 * MIB)}
@@ -28,13 +29,19 @@ class Budget:
         affordable = max((self.free_bytes - 2 * size) // 2, _WORKSPACES["lowest"][1])
         return min(max(int(share * size), least), affordable)
 
-    def query_chunks(self, stream: Tensor, row_bytes: int, wave: int) -> list[slice]:
-        """Whole waves of the attention kernel, where they fit."""
+    def query_chunks(self, stream: Tensor, row_bytes: int, heads: int, wave: int) -> list[slice]:
+        """The split that takes the GPU the fewest waves. A wave is `wave` queries of one head, or fewer of more."""
         tokens, rows = stream.shape[0], _rows(self.beside_keys(stream), row_bytes)
-        if tokens <= rows:
-            return [slice(0, tokens)]
-        step = wave if wave <= rows else QUERY_TILES if rows >= QUERY_TILES else KEY_BLOCK
-        return split(tokens, rows // step * step)
+        if tokens <= rows or rows < QUERY_TILES:
+            return split(tokens, rows)
+
+        def waves(queries: int) -> int:
+            return ceil_div(ceil_div(queries, QUERY_TILES) * QUERY_TILES * heads, wave)
+
+        # Largest first, so that it wins a tie. Much smaller chunks would lose more in the GEMMs than they gain.
+        sizes = range(rows // QUERY_TILES * QUERY_TILES, rows // 2, -QUERY_TILES)
+        costs = [tokens // size * waves(size) + waves(tokens % size) for size in sizes]
+        return split(tokens, sizes[costs.index(min(costs))])
 
     def key_chunks(self, stream: Tensor, row_bytes: int, cached: int = 0) -> list[slice]:
         return even_split(stream.shape[0], _rows(self.beside_keys(stream), row_bytes), cached % KEY_BLOCK)

@@ -14,19 +14,19 @@ from torch import Tensor, nn
 
 from ..kernels.linear import quantize_weight
 from ..kernels.linear.operands import GROUP
-from .settings import Patcher
+from .settings import Module, Patcher
 
 _FORMAT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": GROUP}).encode()
 
 # By source layer. It lasts as long as the source, so no change of LoRA or `keep_exact` converts a layer again.
-_int8_layers: "weakref.WeakKeyDictionary[nn.Module, nn.Module]" = weakref.WeakKeyDictionary()
+_int8_layers: "weakref.WeakKeyDictionary[Module, Module]" = weakref.WeakKeyDictionary()
 
 
 def has_int8_form(source: object) -> bool:
     return isinstance(source, nn.Module) and source in _int8_layers
 
 
-def int8_layers(model: Patcher, sources: dict[str, nn.Module]) -> dict[str, nn.Module]:
+def int8_layers(model: Patcher, sources: dict[str, Module]) -> dict[str, Module]:
     """The INT8 form of each source layer, by its path in the model."""
     missing = {path: source for path, source in sources.items() if source not in _int8_layers}
     if missing:
@@ -40,7 +40,7 @@ def int8_layers(model: Patcher, sources: dict[str, nn.Module]) -> dict[str, nn.M
     return {path: _int8_layers[source] for path, source in sources.items()}
 
 
-def _converted(model: Patcher, path: str, source: nn.Module) -> nn.Module:
+def _converted(model: Patcher, path: str, source: Module) -> Module:
     weight = _unpatched(model, path, source, "weight").to(model.load_device)
     if isinstance(weight, QuantizedTensor):
         weight = weight.dequantize()
@@ -60,7 +60,7 @@ def _converted(model: Patcher, path: str, source: nn.Module) -> nn.Module:
     return layer.requires_grad_(False).eval()
 
 
-def _unpatched(model: Patcher, path: str, source: nn.Module, parameter: str) -> Tensor:
+def _unpatched(model: Patcher, path: str, source: Module, parameter: str) -> Tensor:
     """A clone that is loaded may have merged its LoRAs into the shared layer."""
     backup = model.backup.get(f"{path}.{parameter}")
     return getattr(source, parameter) if backup is None else backup.weight

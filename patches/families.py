@@ -1,17 +1,16 @@
 """The model families whose blocks we know."""
 
-from torch import nn
-
 from .family import Family
 from .h3 import H3
+from .settings import Module
 from .wan import Wan
 
 FAMILIES: tuple[Family, ...] = (Wan(), H3())
 
 
-def family_of(network: nn.Module) -> Family | None:
+def family_of(network: Module) -> Family | None:
     return next((family for family in FAMILIES if isinstance(uncompiled(network), family.network)), None)
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
+def uncompiled(module: Module) -> Module:
     return getattr(module, "_orig_mod", module)

@@ -5,34 +5,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .replacement import Replacement
 from .run import Run
+from .settings import Module
 
 Noise = Callable[..., Tensor]  # gives a random tensor of a shape, on the run's device and in its dtype
 
 
 class Family(ABC):
-    network: type[nn.Module]
+    network: type[Module]
     linears: str  # a regular expression for the names of the layers that run in INT8
     loop_methods: tuple[str, ...]  # the network's methods that pass the stream from block to block
-    fused_blocks: tuple[type[nn.Module], ...]
+    fused_blocks: tuple[type[Module], ...]
 
     def quantizes(self, layer: str) -> bool:
         return re.fullmatch(self.linears, layer) is not None
 
-    def blocks(self, network: nn.Module) -> list[nn.Module]:
+    def blocks(self, network: Module) -> list[Module]:
         return list(network.blocks)
 
     @abstractmethod
-    def block_forwards(self, network: nn.Module, block: nn.Module, run: Run) -> list[Replacement]:
+    def block_forwards(self, network: Module, block: Module, run: Run) -> list[Replacement]:
         """Ours for the block, its self-attention and its MLP, as far as the run's patches and their types allow."""
 
     @abstractmethod
-    def outer_forwards(self, network: nn.Module, run: Run) -> list[Replacement]:
+    def outer_forwards(self, network: Module, run: Run) -> list[Replacement]:
         """Ours for what lies around the blocks."""
 
     @abstractmethod
-    def specimen(self, block: nn.Module, noise: Noise, **factory: Any) -> tuple[nn.Module, dict[str, Any]]:
+    def specimen(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
         """A tiny block like this one, made with `operations`, `device` and `dtype`, and arguments for it."""

@@ -1,13 +1,13 @@
 """Tells the host's own code from what another pack has put in its place."""
 
-from torch import nn
+from .settings import Module
 
 
 class Ours:
     """Marks a callable that Thyme puts on a module."""
 
 
-def is_replaced(module: nn.Module, method: str = "forward") -> bool:
+def is_replaced(module: Module, method: str = "forward") -> bool:
     """Whether another pack has replaced the method, on the module or on its class."""
     function = getattr(module, method)
     if isinstance(function, Ours):
@@ -16,11 +16,11 @@ def is_replaced(module: nn.Module, method: str = "forward") -> bool:
     return not (bound_to_module and function.__module__.startswith(("comfy.", "torch.nn.")))
 
 
-def is_patched(module: nn.Module) -> bool:
+def is_patched(module: Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks) or is_replaced(module)
 
 
-def chooses_sparse_attention(module: nn.Module) -> bool:
+def chooses_sparse_attention(module: Module) -> bool:
     """Newer checkpoints name their attention. Dense INT8 is ours to replace; anything else changes the picture."""
     choice = getattr(module, "comfy_attention", None)
     if choice is None or choice.function is None:

@@ -1,13 +1,15 @@
 """What a host's linear layer holds, and so what we may do with it."""
 
+from typing import Any
+
 import comfy.ops
 from comfy.quant_ops import QuantizedTensor
-from torch import Tensor, nn
 
 from ..kernels.linear.operands import GROUP
+from .settings import Module
 
 
-def is_convrot(weight: Tensor) -> bool:
+def is_convrot(weight: Any) -> bool:
     """Whether our kernels take this weight's codes as they are."""
     if not isinstance(weight, QuantizedTensor) or weight._layout_cls != "TensorWiseINT8Layout":
         return False
@@ -17,7 +19,7 @@ def is_convrot(weight: Tensor) -> bool:
     return rotated and row_major and params.scale.numel() == weight.shape[0]
 
 
-def why_unconvertible(layer: nn.Module) -> str | None:
+def why_unconvertible(layer: Module) -> str | None:
     if cause := _why_opaque(layer):
         return cause
     if isinstance(layer.weight, QuantizedTensor) and layer.weight.nbytes < layer.weight.numel():
@@ -27,7 +29,7 @@ def why_unconvertible(layer: nn.Module) -> str | None:
     return None
 
 
-def why_unstreamable(layer: nn.Module) -> str | None:
+def why_unstreamable(layer: Module) -> str | None:
     """Why multiplying by this layer's weight ourselves would be wrong, or slower than calling the layer."""
     if cause := _why_opaque(layer):
         return cause
@@ -38,7 +40,7 @@ def why_unstreamable(layer: nn.Module) -> str | None:
     return "ComfyUI has kernels of its own for their format" if native else None
 
 
-def _why_opaque(layer: nn.Module) -> str | None:
+def _why_opaque(layer: Module) -> str | None:
     if type(layer).__module__ != comfy.ops.__name__:
         return "they are another pack's"
     if getattr(layer, "pre_quant_scale", None) is not None:

@@ -1,28 +1,21 @@
 """MiniMax H3: one packed sequence, modulated by segment, with the residual updated in place."""
 
-import weakref
 from typing import Any
 
 import torch
 from comfy.ldm.minimax import model as host
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.linear.operands import Modulation
 from .branch import Branch
-from .chunks import split
 from .family import Family, Noise
-from .foreign import is_replaced
+from .h3_outer import EmbeddingForward, EmbeddingRelease, HeadForward, HeadModulation, Segment
 from .mlp import Mlp
 from .replacement import MlpForward, Replacement, why_attention_is_shared
 from .run import Run
 from .self_attention import SelfAttention
-from .settings import Options
-from .weights import Group, Held
-
-Segment = tuple[int, int, int | Tensor]  # start, stop, and the modulation's row: one for all, or one for each token
-
-# For the embedding and the head. It is fixed, because the host's float32 kernels may round differently by size.
-OUTER_ROWS = 4096
+from .settings import Module, Options
+from .weights import Held
 
 
 class AttentionForward(Replacement):
@@ -48,11 +41,11 @@ class AttentionForward(Replacement):
 class BlockForward(Replacement):
     arguments = ("x", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "attention")
 
-    def __init__(self, block: nn.Module, attention: SelfAttention, mlp: Mlp) -> None:
+    def __init__(self, block: Module, attention: SelfAttention, mlp: Mlp) -> None:
         super().__init__(block, attention.run)
         self.attention, self.mlp = attention, mlp
 
-    def bypassed_modules(self) -> list[nn.Module]:
+    def bypassed_modules(self) -> list[Module]:
         return [self.module.norm1, self.module.norm2, *self.module.attn.modules(), *self.module.mlp.modules()]
 
     def declines(
@@ -87,85 +80,11 @@ class BlockForward(Replacement):
         return x
 
 
-def _branch(x: Tensor, norm: nn.Module, shift: Tensor, scale: Tensor, gate: Tensor, *, index: Tensor) -> Branch:
+def _branch(x: Tensor, norm: Module, shift: Tensor, scale: Tensor, gate: Tensor, *, index: Tensor) -> Branch:
     with Held(None, x) as held:
         weight, _ = held.norm(norm)
         scale, shift = torch.stack([(1 + scale.float()) * weight, shift.float()]).to(x.dtype)
     return Branch(x, x, Modulation("rms", norm.eps, scale, shift, index), residual=True, gate=gate.to(x.dtype))
-
-
-class EmbeddingForward(Replacement):
-    """Gives the model's dtype at once, so that the float32 result exists only a chunk at a time."""
-
-    arguments = ("rows",)
-
-    def __init__(self, module: nn.Module, run: Run) -> None:
-        super().__init__(module, run)
-        self.group = Group(module)
-        self.result: weakref.ref[Tensor] | None = None
-
-    def why_unfit(self) -> str | None:
-        return None
-
-    def forward(self, rows: Tensor) -> Tensor:
-        out = rows.new_empty(len(rows), self.module.out_features, dtype=self.run.dtype)
-        with Held(self.group, rows):
-            for part in split(len(rows), OUTER_ROWS):
-                out[part] = self.host(rows[part])
-        if not torch.compiler.is_compiling():
-            self.result = weakref.ref(out)
-        return out
-
-
-class EmbeddingRelease(Replacement):
-    """The host copies the embedding into the stream and never drops it. It asks for RoPE next, so we empty it then."""
-
-    method = "rope_freqs"
-
-    def __init__(self, network: nn.Module, embedding: EmbeddingForward) -> None:
-        super().__init__(network, embedding.run)
-        self.embedding = embedding
-
-    def bypassed_modules(self) -> list[nn.Module]:
-        return [self.module.video_patch_proj]
-
-    def why_unfit(self) -> str | None:
-        return None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.embedding.result is not None:
-            embedded, self.embedding.result = self.embedding.result(), None
-            if embedded is not None and not self.patched_inside and not is_replaced(self.module, "_forward"):
-                embedded.set_()
-        return self.host(*args, **kwargs)
-
-
-class HeadForward(Replacement):
-    """Calls the host's head on slices of the video. Whatever else it takes, such as a bank's sigmas, passes through."""
-
-    arguments = ("x", "t_emb", "video_seg", "audio_seg")
-
-    def __init__(self, module: nn.Module, run: Run) -> None:
-        super().__init__(module, run)
-        self.group = Group(module)
-
-    def bypassed_modules(self) -> list[nn.Module]:
-        return []
-
-    def __call__(
-        self, x: Tensor, t_emb: Tensor, video_seg: Segment, audio_seg: Segment, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        results: list[tuple[Tensor, Tensor]] = []
-        with Held(self.group, x):
-            for part in split(video_seg[1] - video_seg[0], OUTER_ROWS):
-                audio = _within(audio_seg, slice(0, 1)) if results else audio_seg
-                results.append(self.host(x, t_emb, _within(video_seg, part), audio, *args, **kwargs))
-        return torch.cat([video for video, _ in results]), results[0][1]
-
-
-def _within(segment: Segment, part: slice) -> Segment:
-    start, stop, row = segment
-    return start + part.start, min(start + part.stop, stop), row[part] if isinstance(row, Tensor) and row.ndim else row
 
 
 class H3(Family):
@@ -174,7 +93,7 @@ class H3(Family):
     loop_methods = ("_forward",)
     fused_blocks = (host.DiTBlock,)
 
-    def block_forwards(self, network: nn.Module, block: nn.Module, run: Run) -> list[Replacement]:
+    def block_forwards(self, network: Module, block: Module, run: Run) -> list[Replacement]:
         forwards: list[Replacement] = []
         attn, ffn = getattr(block, "attn", None), getattr(block, "mlp", None)
         attention = mlp = None
@@ -190,13 +109,15 @@ class H3(Family):
             forwards.append(BlockForward(block, attention, mlp))
         return forwards
 
-    def outer_forwards(self, network: nn.Module, run: Run) -> list[Replacement]:
+    def outer_forwards(self, network: Module, run: Run) -> list[Replacement]:
         if not run.fuses_blocks:
             return []
         embedding = EmbeddingForward(network.video_patch_proj, run)
-        return [embedding, EmbeddingRelease(network, embedding), HeadForward(network.final_layer, run)]
+        modulation = HeadModulation(network.final_layer.adaln_proj, run)
+        head = HeadForward(network.final_layer, modulation)
+        return [embedding, EmbeddingRelease(network, embedding), modulation, head]
 
-    def specimen(self, block: nn.Module, noise: Noise, **factory: Any) -> tuple[nn.Module, dict[str, Any]]:
+    def specimen(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
         tokens, width = 24, 256
         specimen = host.DiTBlock(width, heads=2, head_dim=128, ffn=256, t_dim=32, eps=1e-5, qk_eps=1e-5, **factory)
         return specimen, {
@@ -204,5 +125,4 @@ class H3(Family):
             "t_emb": noise(2, 32),
             "mod_segments": [(0, 5, 1), (5, 11, 5), (11, tokens, 0)],
             "rope_freqs": host.rope_rotation_table(noise(tokens, 96).float(), factory["dtype"]),
-            "transformer_options": {},
         }

@@ -8,9 +8,9 @@ that clones share are the host's alone.
 from collections.abc import Callable
 from typing import Any
 
+import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.utils
-from torch import nn
 
 from ..kernels.notices import notice
 from .chunks import Budget
@@ -23,7 +23,7 @@ from .override import SLOT, Override
 from .probe import mismatched_forwards
 from .replacement import LinearForward, Replacement
 from .run import Run
-from .settings import Options, Patcher, settings_of
+from .settings import Module, Options, Patcher, settings_of
 
 _ATTRIBUTE = "thyme_installation"
 
@@ -44,6 +44,7 @@ class Installation:
             settings.linears is not None,
             settings.attention_backend,
             settings.linear_backend,
+            comfy.ldm.modules.attention.optimized_attention,
             frozenset(layers[name] for name in names if settings.linears and name in settings.linears.exact),
         )
         self.overrides_attention = settings.precision is not None
@@ -55,7 +56,7 @@ class Installation:
         forwards: list[Replacement] = [
             LinearForward(layer, self.run) for layer in layers.values() if is_convrot(getattr(layer, "weight", None))
         ]
-        self.blocks: list[nn.Module] = []
+        self.blocks: list[Module] = []
         if self.family is not None:
             self.blocks = [uncompiled(block) for block in self.family.blocks(self.network)]
             forwards += self._block_forwards(self.family, model) + self.family.outer_forwards(self.network, self.run)
@@ -99,7 +100,7 @@ class Installation:
 
     def remove(self) -> None:
         for forward, displaced in zip(self.forwards, self.displaced, strict=True):
-            vars(forward.module).pop(forward.method, None)
+            forward.module.__dict__.pop(forward.method, None)
             if displaced is not None:
                 setattr(forward.module, forward.method, displaced)
         for patches in self.weight_patches:

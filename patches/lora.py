@@ -6,11 +6,12 @@ import comfy.lora
 import torch
 import torch.nn.functional as F
 from comfy.weight_adapter import LoRAAdapter
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels import linear
 from ..kernels.linear.operands import LowRank
 from ..kernels.notices import notice
+from .settings import Module
 
 Patch = tuple[Any, ...]  # the host's (strength, adapter, the weight's own strength, offset, function)
 
@@ -19,7 +20,7 @@ class WeightPatches:
     """One layer's patches, as a weight function of the host's: whoever casts the weight gets it dequantised and
     patched. While sampling, our forwards go around it if `side_branch` stands for all of it."""
 
-    def __init__(self, key: str, layer: nn.Module, patches: list[Patch]) -> None:
+    def __init__(self, key: str, layer: Module, patches: list[Patch]) -> None:
         self.key, self.shape = key, (layer.out_features, layer.in_features)
         self.constant = self.patches = _effective(patches)
         self.side_branch: LowRank | None = None
@@ -49,7 +50,7 @@ class WeightPatches:
         self._placement = self.side_branch = None
 
 
-def patches_on(network: nn.Module) -> list[WeightPatches]:
+def patches_on(network: Module) -> list[WeightPatches]:
     functions = (function for module in network.modules() for function in vars(module).get("weight_function", ()))
     return [function for function in functions if isinstance(function, WeightPatches)]
 

@@ -1,15 +1,14 @@
 """The streamed MLP: its wide activations exist a chunk at a time."""
 
-from torch import nn
-
 from ..kernels.linear.operands import DenseWeight, Rows
 from .branch import Branch
 from .run import Run
+from .settings import Module
 from .weights import Group, Held
 
 
 class Mlp:
-    def __init__(self, module: nn.Module, up: nn.Module, activation: str, down: nn.Module, run: Run) -> None:
+    def __init__(self, module: Module, up: Module, activation: str, down: Module, run: Run) -> None:
         self.run, self.group, self.activation = run, Group(module), activation
         self.up, self.down = run.layer(up), run.layer(down)
         self.widths = (up.in_features, up.out_features, down.in_features)

@@ -13,19 +13,18 @@ from typing import Any
 import comfy.utils
 from comfy.model_management import module_size
 from comfy.model_patcher import ModelPatcher
-from torch import nn
 
 from ..kernels.notices import notice
 from . import convert
 from .foreign import is_patched
 from .formats import is_convrot, why_unconvertible
 from .lora import WeightPatches, patches_on
-from .settings import NETWORK, Linears, Patcher, settings_of
+from .settings import NETWORK, Linears, Module, Patcher, settings_of
 
 
 def extend(model: Patcher) -> None:
     if not isinstance(model, Int8Loading):
-        model.__class__ = _extended(type(model))
+        model.__class__ = _extended(model.__class__)
 
 
 def extend_clone(_source: Patcher, clone: Patcher) -> None:
@@ -39,7 +38,8 @@ def _extended(patcher: type) -> type:
 
 
 class Int8Loading(ModelPatcher):
-    int8_layers: dict[str, nn.Module] | None = None
+    int8_layers: dict[str, Module] | None = None
+    _weight_patches: tuple[uuid.UUID | None, dict[str, WeightPatches]] = (None, {})
     size: int
 
     @property
@@ -48,7 +48,7 @@ class Int8Loading(ModelPatcher):
         assert linears is not None
         return linears
 
-    def choose_int8_layers(self) -> dict[str, nn.Module]:
+    def choose_int8_layers(self) -> dict[str, Module]:
         """Converts what is not converted yet: everything, for a clone that has loaded a model of its own."""
         paths = [NETWORK + name for name in self.linears.layers if name not in self.linears.exact]
         patched_within = {path.rpartition(".")[0] for path in self.object_patches} | set(self.object_patches)
@@ -116,17 +116,19 @@ class Int8Loading(ModelPatcher):
             raise ValueError("LoRAs are not merged into Thyme's INT8 layers. Save the model from before that node.")
         return super().state_dict_for_saving(*args, **kwargs)
 
-    def _int8_weights(self) -> dict[str, nn.Module]:
+    def _int8_weights(self) -> dict[str, Module]:
         layers = {NETWORK + name: comfy.utils.get_attr(self.model, NETWORK + name) for name in self.linears.layers}
         return {f"{path}.weight": layer for path, layer in layers.items() if is_convrot(getattr(layer, "weight", None))}
 
     def _patches_as_functions(self) -> contextlib.AbstractContextManager[None]:
         patched = set(self.patches).union(*self.hook_patches.values())
-        functions = {
-            key: [WeightPatches(key, layer, self.patches.get(key, [])), *self.weight_wrapper_patches.get(key, [])]
-            for key, layer in self._int8_weights().items()
-            if key in patched
-        }
+        layers = {key: layer for key, layer in self._int8_weights().items() if key in patched}
+        # A model may be loaded again in mid-run, and must not lose the side branches that are in place.
+        made_for, kept = self._weight_patches
+        if made_for != self.patches_uuid or kept.keys() != layers.keys():
+            kept = {key: WeightPatches(key, layer, self.patches.get(key, [])) for key, layer in layers.items()}
+            self._weight_patches = self.patches_uuid, kept
+        functions = {key: [patches, *self.weight_wrapper_patches.get(key, [])] for key, patches in kept.items()}
         return self._showing(
             patches={key: patches for key, patches in self.patches.items() if key not in functions},
             weight_wrapper_patches=self.weight_wrapper_patches | functions,
@@ -136,11 +138,11 @@ class Int8Loading(ModelPatcher):
     def _showing(self, **attributes: Any) -> Iterator[None]:
         """Only the host's loading sees these values. Clones, merges and other packs see the real ones."""
         real = {name: getattr(self, name) for name in attributes}
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
         try:
             yield
         finally:
-            vars(self).update(real)
+            self.__dict__.update(real)
 
     @contextlib.contextmanager
     def _injected(self) -> Iterator[None]:

@@ -9,17 +9,20 @@ from typing import Any
 
 import comfy.ops
 import torch
+from comfy.ldm.modules.attention import attention_pytorch
 from torch import Tensor, nn
 
-from .family import Family
+from .family import Family, Noise
+from .override import SLOT
 from .replacement import Replacement
 from .run import Run
+from .settings import Module
 
 _TOLERANCE = 0.04  # BF16's rounding alone gives about 0.01
 
 
 def mismatched_forwards(
-    family: Family, network: nn.Module, block: nn.Module, run: Run, device: torch.device
+    family: Family, network: Module, block: Module, run: Run, device: torch.device
 ) -> set[type[Replacement]] | None:
     """The kinds of forward that differ from the host's, or None if they cannot be compared."""
     generator = torch.Generator().manual_seed(0)
@@ -31,7 +34,10 @@ def mismatched_forwards(
         operations = comfy.ops.mixed_precision_ops({}, run.dtype)
         specimen, arguments = family.specimen(block, noise, operations=operations, device=device, dtype=run.dtype)
         _fill(specimen, noise)
-        forwards = family.block_forwards(network, specimen, replace(run, attention_backend="exact"))
+        # Both sides use PyTorch's attention, as the host may have been started with an inexact one.
+        exact = replace(run, attention_backend="exact", host_attention=attention_pytorch)
+        arguments["transformer_options"] = {SLOT: lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
+        forwards = family.block_forwards(network, specimen, exact)
         calls = _host_calls(specimen, arguments, [forward.module for forward in forwards])
         return {type(forward) for forward in forwards if not _agrees(forward, *calls[forward.module])}
     except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
@@ -39,7 +45,7 @@ def mismatched_forwards(
         return None
 
 
-def _fill(specimen: nn.Module, noise: Any) -> None:
+def _fill(specimen: Module, noise: Noise) -> None:
     for module in specimen.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             values = noise(*parameter.shape) / 2 + (name == "weight")
@@ -49,11 +55,11 @@ def _fill(specimen: nn.Module, noise: Any) -> None:
             module.weight = nn.Parameter(weight, requires_grad=False)
 
 
-def _host_calls(specimen: nn.Module, arguments: dict[str, Any], modules: list[nn.Module]) -> dict[nn.Module, Any]:
+def _host_calls(specimen: Module, arguments: dict[str, Any], modules: list[Module]) -> dict[Module, Any]:
     """Each module's positional arguments, keyword arguments and result, as the host's block runs."""
     calls = {}
 
-    def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         calls[module] = [(args[0].clone(), *args[1:]), kwargs]
 
     for module in modules:
@@ -65,6 +71,7 @@ def _host_calls(specimen: nn.Module, arguments: dict[str, Any], modules: list[nn
 
 def _agrees(forward: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Tensor) -> bool:
     x, *rest = args
+    kwargs = {name: value for name, value in kwargs.items() if name != "transformer_options"}
     error = (forward(x.clone(), *rest, **kwargs).float() - expected.float()).norm()
     # A block passes its input on, which would hide an error in what it adds.
     return bool(error <= _TOLERANCE * torch.minimum(expected.float().norm(), (expected.float() - x.float()).norm()))

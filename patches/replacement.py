@@ -7,7 +7,7 @@ import inspect
 from typing import Any
 
 import comfy.ops
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.linear.operands import Rows
 from ..kernels.notices import notice
@@ -17,7 +17,7 @@ from .formats import why_unstreamable
 from .mlp import Mlp
 from .override import foreign_override
 from .run import Run
-from .settings import Options
+from .settings import Module, Options
 from .weights import Held
 
 
@@ -25,7 +25,7 @@ class Replacement(Ours):
     method = "forward"
     arguments: tuple[str, ...] = ()  # those that `forward` knows, in the host's order
 
-    def __init__(self, module: nn.Module, run: Run) -> None:
+    def __init__(self, module: Module, run: Run) -> None:
         self.module, self.run = module, run
         self.host = getattr(module, self.method)
         self.kind = type(module).__name__
@@ -49,7 +49,7 @@ class Replacement(Ours):
     def report(self, cause: str) -> None:
         notice(f"{self.kind} runs ComfyUI's own {self.method}: {cause}")
 
-    def bypassed_modules(self) -> list[nn.Module]:
+    def bypassed_modules(self) -> list[Module]:
         """The modules whose work `forward` does without calling them."""
         return list(self.module.modules())[1:]
 
@@ -85,7 +85,7 @@ def why_attention_is_shared(options: Options | None, rope: Tensor | None) -> str
 class LinearForward(Replacement):
     arguments = ("x",)
 
-    def __init__(self, module: nn.Module, run: Run) -> None:
+    def __init__(self, module: Module, run: Run) -> None:
         super().__init__(module, run)
         self.layer = run.layer(module)
 

@@ -1,14 +1,16 @@
 """What the forwards of one sampling run share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels import attention, linear
 from ..kernels.attention.backend import AttentionBackend
 from ..kernels.linear.operands import Rows, Weight
 from .chunks import Budget
+from .settings import Module
 from .weights import Layer
 
 
@@ -20,7 +22,8 @@ class Run:
     int8_linears: bool
     attention_backend: str
     linear_backend: str
-    exact_layers: frozenset[nn.Module] = frozenset()
+    host_attention: Callable[..., Tensor]
+    exact_layers: frozenset[Module] = frozenset()
     # Whether only the host's own loop stands between the blocks, so that no other pack can have kept the stream.
     private_stream: bool = False
 
@@ -28,7 +31,7 @@ class Run:
     def fuses_blocks(self) -> bool:
         return self.int8_linears and self.precision is not None
 
-    def layer(self, module: nn.Module) -> Layer:
+    def layer(self, module: Module) -> Layer:
         return Layer(module, module in self.exact_layers)
 
     def attention(self, like: Tensor, head_size: int) -> AttentionBackend:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import comfy.ldm.modules.attention
 import comfy.ops
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from ..kernels.linear.operands import DenseWeight, Rows, Weight
 from .branch import Branch
 from .kv_cache import KVCache
 from .run import Run
+from .settings import Module
 from .weights import Group, Held
 
 # What a backend holds for each channel of a head group: K, V and the output, their entered copies, and the codes.
@@ -25,10 +25,10 @@ class SelfAttention:
 
     def __init__(
         self,
-        module: nn.Module,
-        projections: list[nn.Module],
-        norms: tuple[nn.Module, nn.Module],
-        output: nn.Module,
+        module: Module,
+        projections: list[Module],
+        norms: tuple[Module, Module],
+        output: Module,
         heads: int,
         split_half: bool,
         run: Run,
@@ -62,7 +62,7 @@ class SelfAttention:
         if cache is not None:
             cache["end"] += like.shape[0]
 
-    def _entry(self, held: Held, norm: nn.Module | None) -> Entry:
+    def _entry(self, held: Held, norm: Module | None) -> Entry:
         if norm is None:
             return Entry(split_half=self.split_half)
         weight, _ = held.norm(norm)
@@ -107,9 +107,8 @@ class _Sequence:
             return
         for part in key_parts:
             self._fill(kv, self.branch.read(part), part, cached)
-        for part in run.budget.query_chunks(
-            source, row_bytes, self.backend.query_wave(kv.device, heads, run.precision)
-        ):
+        wave = self.backend.query_wave(kv.device, 1, run.precision)
+        for part in run.budget.query_chunks(source, row_bytes, heads, wave):
             self._attend(kv, self.branch.read(part), part)
 
     def _allocate(self, capacity: int) -> PreparedKV:
@@ -176,7 +175,7 @@ class _Sequence:
         if x is None or not _spans_heads(norm):
             return entry
         lengths = torch.linalg.vector_norm(x.flatten(2), dim=2, dtype=torch.float32)
-        return replace(entry, mean_square=lengths.square() / (x.shape[2] * x.shape[3]))
+        return entry._replace(mean_square=lengths.square() / (x.shape[2] * x.shape[3]))
 
     def _attend_group(self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry) -> Tensor:
         precision = self.attention.run.precision
@@ -184,7 +183,7 @@ class _Sequence:
         if self.backend.name != "exact":
             return self.backend.attend_entered(q, k, v, q_entry, k_entry, q.shape[3] ** -0.5, precision)
         flat = [x.flatten(2) for x in (self.backend.enter(q, q_entry), self.backend.enter(k, k_entry), v)]
-        return comfy.ldm.modules.attention.optimized_attention(*flat, q.shape[2]).unflatten(2, q.shape[2:])
+        return self.attention.run.host_attention(*flat, q.shape[2]).unflatten(2, q.shape[2:])
 
 
 def _spans_heads(entry: Entry) -> bool:
@@ -192,4 +191,4 @@ def _spans_heads(entry: Entry) -> bool:
 
 
 def _for_heads(entry: Entry, heads: slice) -> Entry:
-    return entry if entry.weight is None or entry.weight.ndim == 1 else replace(entry, weight=entry.weight[heads])
+    return entry if entry.weight is None or entry.weight.ndim == 1 else entry._replace(weight=entry.weight[heads])

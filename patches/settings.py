@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Patcher = Any  # ComfyUI's ModelPatcher
+Module = Any  # a module of the host's, whose attributes no type describes
 Options = dict[str, Any]  # ComfyUI's transformer_options
 
 KEY = "thyme"

@@ -17,7 +17,7 @@ from .mlp import Mlp
 from .replacement import MlpForward, Replacement, why_attention_is_shared
 from .run import Run
 from .self_attention import SelfAttention
-from .settings import Options
+from .settings import Module, Options
 from .weights import Held
 
 # These have no later use for the first block's input. VACE has, and a variant that we do not know might.
@@ -67,7 +67,7 @@ class CausalAttentionForward(AttentionForward):
 class BlockForward(Replacement):
     arguments: tuple[str, ...] = ("x", "e", "freqs", "context", "context_img_len", "transformer_options")
 
-    def __init__(self, block: nn.Module, attention: SelfAttention, mlp: Mlp, may_overwrite_input: bool) -> None:
+    def __init__(self, block: Module, attention: SelfAttention, mlp: Mlp, may_overwrite_input: bool) -> None:
         super().__init__(block, attention.run)
         self.attention, self.mlp, self.may_overwrite_input = attention, mlp, may_overwrite_input
         self.cross_attention = wan_cross_attention.CrossAttention(block.cross_attn, attention.run)
@@ -135,7 +135,8 @@ class BlockForward(Replacement):
 
     def _owns_input(self, options: Options) -> bool:
         watched = options.get("patches_replace", {}).get("dit") or options.get("patches", {}).get("double_block")
-        return self.may_overwrite_input and self.run.private_stream and not watched
+        hooked = self.module._forward_pre_hooks or self.module._forward_hooks
+        return self.may_overwrite_input and self.run.private_stream and not (watched or hooked)
 
     def _cross_modulation(self, held: Held) -> Modulation | None:
         if self.cross_norm is None:
@@ -165,10 +166,10 @@ class Wan(Family):
     loop_methods = ("forward", "_forward", "forward_orig", "forward_block")
     fused_blocks = tuple(_BLOCKS)
 
-    def blocks(self, network: nn.Module) -> list[nn.Module]:
+    def blocks(self, network: Module) -> list[Module]:
         return [*network.blocks, *getattr(network, "vace_blocks", ())]
 
-    def block_forwards(self, network: nn.Module, block: nn.Module, run: Run) -> list[Replacement]:
+    def block_forwards(self, network: Module, block: Module, run: Run) -> list[Replacement]:
         forwards: list[Replacement] = []
         attn, ffn = getattr(block, "self_attn", None), getattr(block, "ffn", None)
         attention = mlp = None
@@ -184,7 +185,7 @@ class Wan(Family):
             forwards.append(_BLOCKS[type(block)](block, attention, mlp, may_overwrite))
         return forwards
 
-    def outer_forwards(self, network: nn.Module, run: Run) -> list[Replacement]:
+    def outer_forwards(self, network: Module, run: Run) -> list[Replacement]:
         forwards: list[Replacement] = []
         if run.fuses_blocks:
             forwards += [
@@ -195,7 +196,7 @@ class Wan(Family):
             forwards.append(wan_outer.CacheFactory(network, run))
         return forwards
 
-    def specimen(self, block: nn.Module, noise: Noise, **factory: Any) -> tuple[nn.Module, dict[str, Any]]:
+    def specimen(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
         kind = type(block) if type(block) in _BLOCKS else host.WanAttentionBlock
         cross = wan_cross_attention.KINDS.get(type(getattr(block, "cross_attn", None)), "t2v_cross_attn")
         tokens, width = 23, 256
@@ -207,5 +208,4 @@ class Wan(Family):
             "freqs": torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2)),
             "context": noise(1, 9, width),
             "context_img_len": 4,
-            "transformer_options": {},
         }

@@ -1,5 +1,6 @@
 """Wan's cross-attention, a chunk of queries at a time. Its linears are INT8, and its softmax is the host's own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from ..kernels.linear.operands import Rows, Weight
 from .branch import Branch
 from .run import Run
-from .weights import Group, Held
+from .settings import Module
+from .weights import Group, Held, Layer
 
 KINDS = {host.WanT2VCrossAttention: "t2v_cross_attn", host.WanI2VCrossAttention: "i2v_cross_attn"}
 
@@ -19,11 +21,11 @@ _ROW_TENSORS = 5  # Q, its norm, one or two outputs, and the codes
 
 
 class CrossAttention:
-    def __init__(self, module: nn.Module, run: Run) -> None:
+    def __init__(self, module: Module, run: Run) -> None:
         self.run, self.module, self.group = run, module, Group(module)
         self.reads_image = type(module) is host.WanI2VCrossAttention
         self.q, self.output = run.layer(module.q), run.layer(module.o)
-        self.q_norm = None if isinstance(module.norm_q, nn.Identity) else module.norm_q
+        self.q_norm = module.norm_q
         self.text = (run.layer(module.k), run.layer(module.v), module.norm_k)
         if self.reads_image:
             self.image = (run.layer(module.k_img), run.layer(module.v_img), module.norm_k_img)
@@ -35,18 +37,16 @@ class CrossAttention:
         with Held(self.group, like) as held:
             memories = self._memories(held, context, image_tokens, cache)
             q, output = held.linear(self.q), held.linear(self.output)
-            q_norm = None if self.q_norm is None else held.norm(self.q_norm)[0]
+            q_norm = _normalizer(held, self.q_norm)
             for item, branch in enumerate(branches):
                 own = [(k, v) if len(k) == 1 else (k[item, None], v[item, None]) for k, v in memories]
                 for part in self.run.budget.chunks(branch.source, _ROW_TENSORS * like.shape[1] * like.element_size()):
                     branch.write(part, Rows(self._attend(branch.read(part), q, q_norm, own)), output, self.run)
 
-    def _attend(self, rows: Rows, weight: Weight, norm: Tensor | None, memories: list[Memory]) -> Tensor:
-        q = self.run.project(rows, weight)[None]
-        if self.q_norm is not None:
-            q = F.rms_norm(q, q.shape[2:], norm, self.q_norm.eps)
+    def _attend(self, rows: Rows, weight: Weight, norm: Callable[[Tensor], Tensor], memories: list[Memory]) -> Tensor:
+        q = norm(self.run.project(rows, weight)[None])
         heads = self.module.num_heads
-        first, *rest = [host.optimized_attention(q, k, v, heads, low_precision_attention=False) for k, v in memories]
+        first, *rest = [self.run.host_attention(q, k, v, heads, low_precision_attention=False) for k, v in memories]
         return (first + rest[0] if rest else first)[0]
 
     def _memories(
@@ -54,20 +54,30 @@ class CrossAttention:
     ) -> list[Memory]:
         if cache is not None and cache.get("is_init"):
             return [(cache["k"], cache["v"])]
+        text = self._projection(held, *self.text)
         if self.reads_image:
-            memories = [
-                self._project(held, context[:, image_tokens:], *self.text),
-                self._project(held, context[:, :image_tokens], *self.image),
-            ]
+            memories = [text(context[:, image_tokens:]), self._projection(held, *self.image)(context[:, :image_tokens])]
         else:
-            memories = [self._project(held, context, *self.text)]
+            memories = [text(context)]
         if cache is not None:
             # From its second call on, the causal host reads the whole context as text.
-            cache["k"], cache["v"] = self._project(held, context, *self.text) if self.reads_image else memories[0]
+            cache["k"], cache["v"] = text(context) if self.reads_image else memories[0]
             cache["is_init"] = True
         return memories
 
-    def _project(self, held: Held, context: Tensor, k: Any, v: Any, norm: nn.Module) -> Memory:
-        rows = Rows(context.reshape(-1, context.shape[2]))
-        keys, values = (self.run.project(rows, held.linear(layer)).unflatten(0, context.shape[:2]) for layer in (k, v))
-        return norm(keys), values
+    def _projection(self, held: Held, k: Layer, v: Layer, norm: Module) -> Callable[[Tensor], Memory]:
+        weights, normed = (held.linear(k), held.linear(v)), _normalizer(held, norm)
+
+        def project(context: Tensor) -> Memory:
+            rows = Rows(context.reshape(-1, context.shape[2]))
+            keys, values = (self.run.project(rows, weight).unflatten(0, context.shape[:2]) for weight in weights)
+            return normed(keys), values
+
+        return project
+
+
+def _normalizer(held: Held, norm: Module) -> Callable[[Tensor], Tensor]:
+    if isinstance(norm, nn.Identity):
+        return norm
+    weight, _ = held.norm(norm)
+    return lambda x: F.rms_norm(x, weight.shape, weight, norm.eps)

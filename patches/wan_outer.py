@@ -3,16 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .chunks import split
+from .chunks import OUTER_ROWS, split
 from .kv_cache import KVCache
 from .replacement import Replacement
-from .run import Run
-from .weights import Group, Held
-
-# It is fixed, because the host's kernels may round differently by size.
-OUTER_ROWS = 4096
+from .settings import Module
 
 
 def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tensor | None:
@@ -23,11 +19,7 @@ def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tenso
 
 
 class OuterForward(Replacement):
-    def __init__(self, module: nn.Module, run: Run) -> None:
-        super().__init__(module, run)
-        self.group = Group(module)
-
-    def bypassed_modules(self) -> list[nn.Module]:
+    def bypassed_modules(self) -> list[Module]:
         return []
 
 
@@ -45,9 +37,8 @@ class EmbeddingForward(OuterForward):
         _, patch_height, patch_width = self.module.stride
         grid = (height // patch_height, width // patch_width)
         out = latent.new_empty(batch, frames, *grid, self.module.out_channels, dtype=self.run.dtype).movedim(4, 1)
-        with Held(self.group, latent):
-            for part in split(frames, max(OUTER_ROWS // (batch * grid[0] * grid[1]), 1)):
-                out[:, :, part] = self.host(latent[:, :, part])
+        for part in split(frames, max(OUTER_ROWS // (batch * grid[0] * grid[1]), 1)):
+            out[:, :, part] = self.host(latent[:, :, part])
         return out
 
 
@@ -59,15 +50,14 @@ class HeadForward(OuterForward):
         if len(parts) == 1:
             return self.host(x, e)
         frames = frame_of_each_token(e.shape[1], x.shape[1], x.device) if e.ndim == 3 else None
-        with Held(self.group, x):
-            return torch.cat([self.host(x[:, part], e if frames is None else e[:, frames[part]]) for part in parts], 1)
+        return torch.cat([self.host(x[:, part], e if frames is None else e[:, frames[part]]) for part in parts], 1)
 
 
 class CacheFactory(Replacement):
     method = "init_kv_caches"
     arguments = ("batch_size", "max_seq_len", "device", "dtype")
 
-    def bypassed_modules(self) -> list[nn.Module]:
+    def bypassed_modules(self) -> list[Module]:
         return []
 
     def forward(self, batch_size: int, max_seq_len: int, device: torch.device, dtype: torch.dtype) -> list[Any]:

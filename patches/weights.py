@@ -5,17 +5,18 @@ from typing import Any
 import comfy.model_prefetch
 import comfy.ops
 from comfy.quant_ops import QuantizedTensor
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.linear.operands import DenseWeight, Int8Weight, Weight
 from .formats import is_convrot
 from .lora import WeightPatches
+from .settings import Module
 
 
 class Layer:
     """A host's linear. An exact one has unquantised activations, and its weight dequantised if need be."""
 
-    def __init__(self, module: nn.Module, exact: bool) -> None:
+    def __init__(self, module: Module, exact: bool) -> None:
         self.module = module
         convrot = is_convrot(module.weight)
         self.int8_dtype = module.weight.dtype if convrot and not (exact or module._full_precision_mm_config) else None
@@ -24,7 +25,7 @@ class Layer:
 class Group:
     """A module whose weights are used together."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Module) -> None:
         self.module = module
         self._dynamic_states = [vars(part) for part in module.modules() if "_v" in vars(part)]
 
@@ -38,6 +39,7 @@ class Held:
 
     The host casts offloaded weights into two buffers in turn, so a third cast overwrites the first. Dynamic VRAM can
     fetch a whole group into one buffer, during the pass before. Any other weight that arrives in a buffer is copied.
+    Ask for each weight once: the host patches a fetched weight in place, every time that it is cast.
     """
 
     def __init__(self, group: Group | None, like: Tensor) -> None:
@@ -64,22 +66,25 @@ class Held:
         module = layer.module
         if layer.int8_dtype is None:
             return self._dense(*self._cast(module, self.dtype))
-        functions, side_branch = module.weight_function, None
-        patches = functions[0] if len(functions) == 1 else None
-        if isinstance(patches, WeightPatches) and (patches.side_branch is not None or not patches.patches):
-            side_branch, module.weight_function = patches.side_branch, []
+        functions = module.weight_function
+        patches = functions[0] if len(functions) == 1 and isinstance(functions[0], WeightPatches) else None
+        if patches is None or (patches.patches and patches.side_branch is None):
+            patches = None
+            weight, bias = self._cast(module, layer.int8_dtype, requantize=True)
+        else:
+            module.weight_function = []
             try:
                 weight, bias = self._cast(module, layer.int8_dtype, requantize=True)
             finally:
                 module.weight_function = functions
-        else:
-            weight, bias = self._cast(module, layer.int8_dtype, requantize=True)
         if isinstance(weight, QuantizedTensor) and not getattr(weight._params, "tiled", False):
-            return Int8Weight(weight._qdata, weight._params.scale, bias, side_branch)
+            return Int8Weight(
+                weight._qdata, weight._params.scale, bias, None if patches is None else patches.side_branch
+            )
         dense = self._dense(weight, bias)
-        return dense if side_branch is None else DenseWeight(patches(dense.weight), bias)  # type: ignore[misc]
+        return dense if patches is None else DenseWeight(patches(dense.weight), bias)
 
-    def norm(self, module: nn.Module) -> tuple[Tensor, Tensor | None]:
+    def norm(self, module: Module) -> tuple[Tensor, Tensor | None]:
         """A norm's weight and bias."""
         return self._cast(module, self.dtype)
 
@@ -87,7 +92,7 @@ class Held:
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         return DenseWeight(weight.to(self.dtype), bias)
 
-    def _cast(self, module: nn.Module, dtype: Any, requantize: bool = False) -> tuple[Any, Tensor | None]:
+    def _cast(self, module: Module, dtype: Any, requantize: bool = False) -> tuple[Any, Tensor | None]:
         weight, bias, transfer = comfy.ops.cast_bias_weight(
             module,
             dtype=dtype,
