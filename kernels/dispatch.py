@@ -1,5 +1,6 @@
 """The one dispatcher. A backend declares what it supports as data, and this reads it."""
 
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -86,7 +87,8 @@ class Dispatcher(Generic[B]):
         _dispatchers[operation] = self
 
     def choose(self, requested: str, call: Call) -> B:
-        return self.backends[_chosen_name(self.operation, requested, *call)]
+        width = operator.index(call.width)  # torch.compile may have made it symbolic
+        return self.backends[_chosen_name(self.operation, requested, call.device, call.dtype, width, call.needs)]
 
     def require(self, requested: str, device: torch.device) -> None:
         """Raises unless `requested` names a backend that can run on the device."""
