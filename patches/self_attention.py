@@ -1,6 +1,6 @@
 """Streamed self-attention: over chunks of tokens where the backend can, and else over groups of heads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import comfy.ops
 import torch

@@ -1,0 +1,172 @@
+"""On a GPU these tests run on `auto` under dynamic VRAM; without one, on `reference`."""
+
+import collections
+import functools
+import itertools
+
+import pytest
+import torch
+
+from harness import models
+from harness.measure import GPU
+
+BACKEND = "auto" if GPU else "reference"
+FORWARDS = {
+    "block": [("wan", "BlockForward"), ("h3", "BlockForward")],
+    "attention": [("wan", "AttentionForward"), ("h3", "AttentionForward")],
+    "mlp": [("replacement", "MlpForward")],
+    "linear": [("replacement", "LinearForward")],
+}
+
+
+class Thyme:
+    """The nodes as a user wires them, and small models that tests share."""
+
+    # 320 tokens of Wan and 300 of H3: three chunks of 128, the last one ragged.
+    sizes = {"wan": (128, 128, 17), "wan_i2v": (128, 128, 17), "wan_5b": (256, 256, 17), "h3": (192, 192, 22)}  # noqa: RUF012
+
+    def __init__(self, host):
+        self.host = host
+        self.state = functools.cache(lambda family: getattr(models, family)())
+        self.model = functools.cache(self.load)
+        self.stock = functools.cache(lambda family: self.sample(self.model(family)))
+        self._names = (f"file-{number}" for number in itertools.count())
+
+    def load(self, family, form="plain"):
+        state = self.state(family)
+        return self.host.load(next(self._names), models.int8_convrot(state) if form == "int8" else state)
+
+    def select(self, model, attention=BACKEND):
+        return self.host.node("ThymeBackendSelector", model, attention=attention, linear=BACKEND)
+
+    def attention(self, model, backend=BACKEND, **inputs):
+        return self.host.node("ThymeSagePatch", self.select(model, backend), **inputs)
+
+    def linears(self, model, **inputs):
+        return self.host.node("ThymeConvRotPatch", self.select(model), **inputs)
+
+    def both(self, model, backend=BACKEND, keep_exact="", **inputs):
+        return self.attention(self.linears(model, keep_exact=keep_exact), backend, **inputs)
+
+    def with_lora(self, model, lora, strength=1.0):
+        return self.host.with_lora(model, next(self._names), lora, strength)
+
+    def sample(self, model, **options):
+        family = {"MiniMaxH3": "h3", "WAN22": "wan_5b"}.get(type(model.model).__name__, "wan")
+        return self.host.sample(model, **{"size": self.sizes[family], "steps": 1, "cfg": 1.0} | options)
+
+    def during(self, model, action, **options):
+        """The result of `action(network, transformer_options)`, run in the first forward of a real sampling run."""
+        results = []
+
+        def wrapper(executor, *args, **kwargs):
+            if not results:
+                results.append(action(executor.class_obj.diffusion_model, args[5]))
+            return executor(*args, **kwargs)
+
+        self.sample(self.wrapped(model, wrapper), **options)
+        return results[0]
+
+    def wrapped(self, model, wrapper, kind="apply_model"):
+        model = model.clone()
+        model.add_wrapper(kind, wrapper)
+        return model
+
+    def first_call(self, model, path, **options):
+        """The arguments and the result of a module's first call in a real sampling run."""
+        seen = []
+
+        def wrapper(executor, *args, **kwargs):
+            module = executor.class_obj.diffusion_model.get_submodule(path)
+            with (
+                module.register_forward_pre_hook(
+                    lambda _, a, k: seen.extend([(a[0].clone(), *a[1:]), k]), with_kwargs=True
+                ),
+                module.register_forward_hook(lambda _, __, result: seen.append(result.clone())),
+            ):
+                return executor(*args, **kwargs)
+
+        self.sample(self.wrapped(model, wrapper), **options)
+        return seen[:3]
+
+    def replay(self, model, path, args, kwargs):
+        """What a module of this model gives for arguments that `first_call` recorded."""
+
+        def call(network, options):
+            own = {"transformer_options": options} if "transformer_options" in kwargs else {}
+            return network.get_submodule(path)(args[0].clone(), *args[1:], **kwargs | own)
+
+        return self.during(model, call)
+
+    def offloaded(self, model, mode):
+        """A clone that keeps none of its large weights on the card."""
+        if mode == "dynamic" and not model.is_dynamic():
+            pytest.skip("needs dynamic VRAM")
+
+        def evict(executor, patcher, *args, **kwargs):
+            result = executor(patcher, *args, **kwargs)
+            if patcher.is_dynamic():
+                vbar = patcher.model.dynamic_vbars[patcher.load_device]
+                vbar.free_memory(1 << 40)
+                vbar.set_watermark(0)
+            else:
+                patcher.partially_unload(patcher.offload_device, 1 << 40)
+            return result
+
+        with torch.inference_mode():
+            return self.wrapped(model.clone(disable_dynamic=mode == "classic"), evict, "prepare_sampling")
+
+
+@pytest.fixture(scope="session")
+def thyme(host):
+    return Thyme(host)
+
+
+@pytest.fixture(autouse=True)
+def as_after_a_node(host):
+    """ComfyUI's executor does this after each node that it runs."""
+    yield
+    import comfy.model_management
+    import comfy.model_prefetch
+
+    if GPU:
+        comfy.model_prefetch.cleanup_prefetch_queues()
+        comfy.model_management.reset_cast_buffers()
+
+
+@pytest.fixture
+def ran(host, monkeypatch):
+    """How often each level of our forwards has run in the latest sampling run."""
+    counts = collections.Counter()
+
+    def counted(level, function):
+        def call(*args, **kwargs):
+            counts[level] += 1
+            return function(*args, **kwargs)
+
+        return call
+
+    for level, owners in FORWARDS.items():
+        for module, name in owners:
+            owner = getattr(host.module(f"patches.{module}"), name)
+            monkeypatch.setattr(owner, "forward", counted(level, owner.forward))
+    attention = host.module("kernels.attention")
+    monkeypatch.setattr(attention, "attend", counted("override", attention.attend))
+    installation = host.module("patches.install").Installation
+    install = installation.__init__
+    monkeypatch.setattr(installation, "__init__", lambda *args: install(*args) or counts.clear())
+    return counts
+
+
+@pytest.fixture
+def notices(host, monkeypatch):
+    """A function that gives everything that Thyme has told the user in this test."""
+    module = host.module("kernels.notices")
+    monkeypatch.setattr(module, "_recorded", [])
+    return lambda: "\n".join(module.recorded())
+
+
+@pytest.fixture
+def chunk_rows(host, monkeypatch):
+    """A function that caps the rows in a chunk, so that a small model has several."""
+    return lambda rows: monkeypatch.setattr(host.module("patches.chunks"), "MOST_ROWS", rows)

@@ -1,0 +1,80 @@
+"""ComfyUI's compile node, before or after ours."""
+
+import pytest
+import torch
+from torch._dynamo.utils import graph_break_reasons
+
+from harness import ROOT, models
+from harness.compare import relative_error
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    graph_break_reasons.clear()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    """A compiler that runs the traced graph as it is, and keeps it."""
+    traced = []
+
+    def keep_graph(graph, _inputs, **_options):
+        traced.append(graph)
+        return graph.forward
+
+    torch._dynamo.register_backend(keep_graph)
+    return traced
+
+
+def compile_node(model, backend):
+    from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+    with torch.inference_mode():
+        return TorchCompileModel.execute(model, backend)[0]
+
+
+def our_breaks():
+    ours = (str(ROOT / "patches"), str(ROOT / "kernels"))
+    return [
+        each.reason for each in graph_break_reasons if any(frame.filename.startswith(ours) for frame in each.user_stack)
+    ]
+
+
+@pytest.fixture
+def untraced_linears(host, monkeypatch):
+    """Counts our linears that run outside any graph, as they would if the compiler gave up on a frame."""
+    import comfy.ldm.modules.attention as attention
+
+    # The host's default on a CPU asks the system for its free memory, which breaks the graph by itself.
+    monkeypatch.setattr(attention, "optimized_attention", attention.attention_pytorch)
+    linear, calls = host.module("kernels.linear"), []
+
+    def apply(rows, weight, apply=linear.apply, **options):
+        if not torch.compiler.is_compiling() and not isinstance(weight, linear.DenseWeight):
+            calls.append(rows.width)
+        return apply(rows, weight, **options)
+
+    monkeypatch.setattr(linear, "apply", apply)
+    return calls
+
+
+@pytest.mark.parametrize("backend", ["keep_graph", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("family", "order"), [("wan", "after"), ("h3", "before")])
+def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears, chunk_rows, family, order, backend):
+    chunk_rows(256)
+    state = getattr(models, family)(layers=1)
+    lora = models.lora(state, only={"wan": "ffn.2", "h3": "qkv_proj"}[family])
+    model = thyme.with_lora(host.load(f"compiled-{family}", state), lora)
+    expected = thyme.sample(thyme.both(model))
+    graphs.clear()
+    untraced_linears.clear()
+
+    after = order == "after"
+    compiled = compile_node(thyme.both(model), backend) if after else thyme.both(compile_node(model, backend))
+    assert relative_error(thyme.sample(compiled), expected) < 0.01
+    assert our_breaks() == untraced_linears == []
+    if backend == "keep_graph":
+        assert sum("int8" in graph.code for graph in graphs) == 1

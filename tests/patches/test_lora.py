@@ -1,0 +1,169 @@
+import pytest
+import torch
+
+from harness import models
+from harness.compare import relative_error
+
+PLACES = ["resident", "classic", pytest.param("dynamic", marks=pytest.mark.gpu)]
+LAYER = "blocks.0.ffn.0"
+
+
+def effect_error(thyme, family, patched, stock, base=None):
+    """How far the change that a LoRA makes to our sample is from the change that it makes to the stock one."""
+    expected = thyme.sample(stock) - thyme.stock(family)
+    assert expected.norm() > 0.1 * thyme.stock(family).norm()
+    return relative_error(thyme.sample(patched) - thyme.sample(base or thyme.both(thyme.model(family))), expected)
+
+
+@pytest.mark.parametrize("form", ["plain", "int8"])
+@pytest.mark.parametrize("family", ["wan", "h3"])
+def test_stacked_loras_before_and_after_the_patches_keep_their_effect(thyme, ran, notices, family, form):
+    first, second = (models.lora(thyme.state(family), rank, seed=rank) for rank in (4, 70))
+    stock = thyme.with_lora(thyme.with_lora(thyme.model(family), first), second, -0.7)
+    model = thyme.load(family, form)
+    around = thyme.with_lora(thyme.both(thyme.with_lora(model, first)), second, -0.7)
+    before = thyme.both(thyme.with_lora(thyme.with_lora(model, first), second, -0.7))
+    assert effect_error(thyme, family, around, stock, thyme.both(model)) < 0.1
+    assert torch.equal(thyme.sample(before), thyme.sample(around))
+    assert ran == {"block": 2}
+    assert "16 bits" not in notices()
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("form", ["plain", "int8"])
+def test_a_lora_of_a_fifth_of_an_int8_step_moves_a_layer_by_the_right_amount(thyme, form, place):
+    state = thyme.state("wan")
+    lora = models.lora(state, size=0.005, only=LAYER)  # a step is about 0.025 of the weights' spread
+    lora[f"diffusion_model.{LAYER}.alpha"] = torch.tensor(2.0)
+    args, kwargs, _ = thyme.first_call(thyme.model("wan"), LAYER)
+    down, up = (lora[f"diffusion_model.{LAYER}.lora_{name}.weight"] for name in ("down", "up"))
+    change = args[0].float().cpu() @ (up @ down).T
+
+    base = thyme.linears(thyme.load("wan", form))
+    with_lora = thyme.with_lora(base, lora, 2.0)
+    if place != "resident":
+        with_lora = thyme.offloaded(with_lora, place)
+    moved = (thyme.replay(with_lora, LAYER, args, kwargs) - thyme.replay(base, LAYER, args, kwargs)).float().cpu()
+
+    assert (moved * change).sum() / change.square().sum() == pytest.approx(1, abs=0.05)
+    assert relative_error(moved, change) < 0.15  # FP16's rounding of the output is a tenth of so small a change
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+def test_an_offloaded_model_with_a_lora_gives_the_same_bits(thyme, chunk_rows, place):
+    chunk_rows(128)
+    model = thyme.with_lora(thyme.both(thyme.load("h3")), models.lora(thyme.state("h3")))
+    offloaded = thyme.offloaded(model, place)
+    resident = thyme.sample(model)
+    assert torch.equal(thyme.sample(offloaded), resident)
+
+
+def test_a_new_strength_reads_no_file_and_leaves_the_codes_alone(host, thyme):
+    def codes(network, _):
+        return network.get_submodule(LAYER).weight._qdata.clone()
+
+    model, lora = thyme.load("wan", "int8"), models.lora(thyme.state("wan"))
+    host.base_directory.joinpath(model.cached_patcher_init[1][0]).unlink()
+    base = thyme.both(model)
+    strong, weak, off = (thyme.both(thyme.with_lora(model, lora, strength)) for strength in (1.0, 0.3, 0.0))
+    unchanged = thyme.sample(base)
+    assert relative_error(thyme.sample(strong), unchanged) > 2 * relative_error(thyme.sample(weak), unchanged) > 0.02
+    assert torch.equal(thyme.sample(off), unchanged)
+    assert torch.equal(thyme.during(strong, codes), thyme.during(base, codes))
+
+
+def other_kind(state, kind):
+    generator, patches = torch.Generator().manual_seed(2), {}
+    plain = models.lora(state)
+    for layer in models.block_linears(state):
+        weight, key = state[f"{layer}.weight"], f"diffusion_model.{layer}"
+        outputs, inputs = weight.shape
+        if kind == "lokr":
+            patches[f"{key}.lokr_w1"] = torch.randn(4, 4, generator=generator)
+            patches[f"{key}.lokr_w2"] = torch.randn(outputs // 4, inputs // 4, generator=generator) * 0.03
+        elif kind == "difference":
+            patches[f"{key}.diff"] = torch.randn(weight.shape, generator=generator) * 0.03
+        elif kind == "dora":
+            patches |= plain | {f"{key}.dora_scale": 1.3 * weight.norm(dim=1, keepdim=True)}
+        else:
+            patches[f"{key}.diff_b"] = torch.randn(outputs, generator=generator) * 0.3
+    return patches
+
+
+@pytest.mark.parametrize("kind", ["lokr", "difference", "dora", "bias"])
+def test_other_kinds_of_patch_keep_their_effect(thyme, notices, kind):
+    model, patches = thyme.model("wan"), other_kind(thyme.state("wan"), kind)
+    assert (
+        effect_error(thyme, "wan", thyme.with_lora(thyme.both(model), patches), thyme.with_lora(model, patches)) < 0.1
+    )
+    assert ("16 bits" in notices()) == (kind != "bias")
+
+
+def test_a_lora_on_part_of_a_fused_projection_keeps_its_effect(thyme, notices):
+    from comfy.weight_adapter import LoRAAdapter
+
+    generator = torch.Generator().manual_seed(0)
+    up, down = torch.randn(512, 4, generator=generator) * 2, torch.randn(4, 256, generator=generator) / 16
+    values = {
+        ("diffusion_model.blocks.0.attn.qkv_proj.weight", (0, 1024, 512)): LoRAAdapter(set(), (up, down, *[None] * 4))
+    }
+    stock, patched = thyme.model("h3").clone(), thyme.both(thyme.model("h3"))
+    for model in (stock, patched):
+        model.add_patches(values)
+    expected = thyme.sample(stock)
+    assert relative_error(thyme.sample(patched), expected) < 0.3 * relative_error(thyme.stock("h3"), expected)
+    assert "16 bits" not in notices()
+
+
+def test_code_that_reads_the_weight_itself_still_gets_the_lora(thyme):
+    import comfy.ops
+
+    def with_own_mlp(model):
+        model = model.clone()
+        for index, block in enumerate(model.model.diffusion_model.blocks):
+            model.add_object_patch(
+                f"diffusion_model.blocks.{index}.mlp.forward",
+                lambda x, mlp=block.mlp: comfy.ops.linear_input_act(mlp.fc2, mlp.fc1(x), "swiglu"),
+            )
+        return model
+
+    model, lora = thyme.model("h3"), models.lora(thyme.state("h3"), size=3.0, only="fc2")
+    assert (
+        effect_error(thyme, "h3", with_own_mlp(thyme.with_lora(thyme.both(model), lora)), thyme.with_lora(model, lora))
+        < 0.1
+    )
+
+
+def test_a_hooked_lora_applies_to_its_own_prompt_alone(host, thyme):
+    import comfy.hooks
+
+    hooks = comfy.hooks.create_hook_lora(models.lora(thyme.state("wan")), 1.0, 0.0)
+    text = torch.randn(1, 16, models.WAN_TEXT_WIDTH, generator=torch.Generator().manual_seed(0))
+
+    @torch.inference_mode()
+    def sample(model, positive):
+        latent, sampler = host.empty_latent(model, (64, 64, 9)), host.nodes.KSampler()
+        return sampler.sample(model, 1, 2, 2.0, "euler", "simple", [[text, positive]], [[text, {}]], latent)[0][
+            "samples"
+        ]
+
+    model = thyme.load("wan")
+    plain, hooked = sample(model, {}), sample(model, {"hooks": hooks})
+    assert relative_error(sample(thyme.both(model), {"hooks": hooks}), hooked) < 0.1 * relative_error(plain, hooked)
+
+
+@pytest.mark.parametrize("moment", ["before any run", "after a run"])
+def test_a_bypass_lora_keeps_its_effect(thyme, moment):
+    import comfy.sd
+
+    def bypass(model):
+        with torch.inference_mode():
+            return comfy.sd.load_bypass_lora_for_models(model, None, lora, 1.0, 0.0)[0]
+
+    lora, model = models.lora(thyme.state("wan"), only="attn"), thyme.load("wan")
+    patched = thyme.both(model)
+    if moment == "after a run":  # the loader then finds our layers in the model, and binds to them
+        thyme.sample(patched)
+    with_lora = bypass(patched)
+    assert effect_error(thyme, "wan", with_lora, thyme.with_lora(thyme.model("wan"), lora)) < 0.1
+    assert torch.equal(thyme.sample(model), thyme.stock("wan"))

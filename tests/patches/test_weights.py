@@ -1,0 +1,191 @@
+"""Conversion, formats and offloading."""
+
+import collections
+import json
+
+import pytest
+import torch
+
+from harness import models
+from harness.compare import relative_error
+from harness.measure import GPU
+
+MODES = ["classic", pytest.param("dynamic", marks=pytest.mark.gpu)]
+
+
+def block_weights(network, _options):
+    return {name: layer.weight for name, layer in network.blocks.named_modules() if hasattr(layer, "in_features")}
+
+
+def storage_types(thyme, model):
+    weights = thyme.during(model, block_weights)
+    return {name: getattr(weight, "storage_dtype", weight.dtype) for name, weight in weights.items()}
+
+
+@pytest.fixture
+def conversions(host, monkeypatch):
+    convert, paths = host.module("patches.convert"), []
+    monkeypatch.setattr(
+        convert, "_converted", lambda *args, run=convert._converted: paths.append(args[1]) or run(*args)
+    )
+    return paths
+
+
+def test_each_layer_is_converted_once_with_a_progress_bar(thyme, conversions, monkeypatch):
+    import comfy.utils
+
+    progress = []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda done, total, *_, **__: progress.append((done, total)))
+    model, lora = thyme.load("wan"), models.lora(thyme.state("wan"))
+    patched = thyme.both(model)
+    assert progress[-1] == (20, 20)
+    for again in (patched, thyme.both(thyme.with_lora(model, lora, 0.5)), thyme.both(model, keep_exact="ffn")):
+        thyme.sample(again)
+    assert len(conversions) == len(set(conversions)) == 20
+
+
+def test_an_int8_checkpoint_is_used_as_it_is(thyme, conversions):
+    model = thyme.load("h3", "int8")
+    patched = thyme.both(model)
+    assert storage_types(thyme, patched)["0.attn.qkv_proj"] == torch.int8
+    assert patched.model_size() == model.model_size()
+    assert not conversions
+
+
+def test_a_converted_layer_is_what_the_host_loads_from_an_int8_checkpoint(thyme):
+    def describe(network, _):
+        layer = network.blocks[0].self_attn.q
+        return type(layer).__qualname__, {
+            name: (value.shape, value.dtype) for name, value in layer.state_dict().items()
+        }
+
+    converted, loaded = thyme.linears(thyme.model("wan")), thyme.load("wan", "int8")
+    assert thyme.during(converted, describe) == thyme.during(loaded, describe)
+
+
+def test_conversion_ignores_a_lora_that_the_host_has_merged_into_the_source(thyme):
+    expected = thyme.sample(thyme.both(thyme.model("wan")))
+    model = thyme.load("wan")
+    with_lora = thyme.with_lora(model, models.lora(thyme.state("wan")))
+    thyme.sample(with_lora)
+    assert torch.equal(thyme.sample(thyme.both(model)), expected)
+
+
+def test_the_host_counts_converted_weights_at_one_byte(thyme):
+    model = thyme.model("wan")
+    source = thyme.during(model, block_weights).values()
+    saved = sum(weight.nbytes - weight.numel() for weight in source)
+    assert model.model_size() - thyme.linears(model).model_size() == pytest.approx(saved, rel=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+def test_converted_weights_take_half_the_vram(host, thyme, mode):
+    with torch.device("cuda"):
+        state = models.cast(models.wan(2048, 8192, layers=12), torch.bfloat16)
+    with torch.inference_mode():
+        model = host.load("large", state).clone(disable_dynamic=mode == "classic")
+    patched, loaded = thyme.both(model), []
+    for each in (model, patched):
+        thyme.sample(each)
+        loaded.append(each.loaded_size())
+    assert 0.45 < loaded[1] / loaded[0] < 0.6
+
+
+def requantized(state, layout, form, **options):
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    state = dict(state)
+    for layer in models.block_linears(state):
+        weight = QuantizedTensor.from_float(state[f"{layer}.weight"].bfloat16(), layout, **options)
+        state.update(weight.state_dict(f"{layer}.weight"))
+        state[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps({"format": form}).encode()), dtype=torch.uint8)
+    return state
+
+
+@pytest.mark.parametrize("form", ["plain", "scaled"])
+def test_fp8_weights_become_int8_and_stay_close_to_themselves(host, thyme, ran, form):
+    if form == "plain":
+        model = host.load("fp8", thyme.state("wan"), "fp8_e4m3fn")
+    else:
+        model = host.load("fp8", requantized(thyme.state("wan"), "TensorCoreFP8Layout", "float8_e4m3fn"))
+    stock, patched = thyme.sample(model), thyme.both(model)
+    # On a GPU the stock model also rounds its activations to FP8.
+    assert relative_error(thyme.sample(patched), stock) < (0.05 if GPU else 0.015)
+    assert ran == {"block": 2}
+    assert set(storage_types(thyme, patched).values()) == {torch.int8}
+
+
+def test_4_bit_weights_are_never_made_larger(host, thyme, notices):
+    model = host.load("fp4", requantized(thyme.state("wan"), "TensorCoreNVFP4Layout", "nvfp4"))
+    patched = thyme.both(model)
+    assert patched.model_size() == model.model_size()
+    assert 0 < relative_error(thyme.sample(patched), thyme.sample(model)) < 0.015
+    assert "smaller than INT8" in notices()
+
+
+def test_a_width_that_cannot_be_rotated_stays_exact_and_says_so(host, thyme, notices, ran):
+    model = host.load("odd", models.wan(ffn=320))
+    stock, patched = thyme.sample(model), thyme.both(model)
+    assert relative_error(thyme.sample(patched), stock) < 0.015
+    assert ran == {"block": 2}
+    assert {name for name, kind in storage_types(thyme, patched).items() if kind != torch.int8} == {
+        "0.ffn.2",
+        "1.ffn.2",
+    }
+    assert "320, is no multiple of 256" in notices()
+
+
+@pytest.mark.parametrize("form", ["plain", "int8"])
+def test_keep_exact_leaves_activations_unquantised_with_the_best_weight_at_hand(thyme, form):
+    model = thyme.load("wan", form)
+    args, kwargs, _ = thyme.first_call(model, "blocks.0.ffn.0")
+    layer = model.model.diffusion_model.blocks[0].ffn[0]
+    weight = layer.weight.dequantize() if form == "int8" else layer.weight
+    expected = torch.nn.functional.linear(args[0], weight.to(args[0]), layer.bias.to(args[0]))
+    kept, quantized = (
+        relative_error(thyme.replay(thyme.linears(model, keep_exact=text), "blocks.0.ffn.0", args, kwargs), expected)
+        for text in ("blocks.0.ffn", "blocks.1")
+    )
+    assert kept < 1e-3 < quantized
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("family", "patch"), [("wan_i2v", "both"), ("h3", "both"), ("wan", "attention"), ("h3", "linears")]
+)
+def test_offloaded_weights_cross_once_a_forward_and_give_the_same_bits(
+    thyme, monkeypatch, chunk_rows, family, patch, mode
+):
+    import comfy.ops
+
+    chunk_rows(128)
+    patched = getattr(thyme, patch)(thyme.load(family))
+    offloaded, casts, fetches = thyme.offloaded(patched, mode), collections.Counter(), collections.Counter()
+    options = {"batch": 1 if family == "h3" else 2, "steps": 2}
+    resident = thyme.sample(patched, **options)
+    cast, fetch = comfy.ops.cast_bias_weight, comfy.ops.cast_modules_with_vbar
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.update([s]) or cast(s, *a, **k))
+    monkeypatch.setattr(comfy.ops, "cast_modules_with_vbar", lambda s, *a, **k: fetches.update(s) or fetch(s, *a, **k))
+
+    result = thyme.sample(offloaded, **options)
+
+    layers = [layer for layer in offloaded.model.diffusion_model.blocks.modules() if hasattr(layer, "in_features")]
+    assert all(layer._v_signature is None if mode == "dynamic" else layer.weight.is_cpu for layer in layers)
+    assert {(fetches if mode == "dynamic" else casts)[layer] for layer in layers} == {2}
+    assert torch.equal(result, resident)
+
+
+@pytest.mark.parametrize("way", ["without dynamic VRAM", "for another GPU"])
+def test_a_clone_with_a_model_of_its_own_is_converted_too(thyme, ran, way):
+    patched = thyme.with_lora(thyme.both(thyme.load("wan")), models.lora(thyme.state("wan")))
+    expected = thyme.sample(patched)
+    with torch.inference_mode():
+        if way == "for another GPU":
+            clone = patched.deepclone_multigpu()
+        else:
+            clone = patched.clone(disable_dynamic=True, force_deepcopy=True)
+    assert clone.model is not patched.model
+    assert torch.equal(thyme.sample(clone), expected)
+    assert ran == {"block": 2}
+    assert set(storage_types(thyme, clone).values()) == {torch.int8}
