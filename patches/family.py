@@ -23,6 +23,10 @@ class Family(ABC):
     def quantizes(self, layer: str) -> bool:
         return re.fullmatch(self.linears, layer) is not None
 
+    def has_short_blocks(self, network: Module) -> bool:
+        """Whether a block sees so few tokens that Python's time counts."""
+        return False
+
     def blocks(self, network: Module) -> list[Module]:
         return list(network.blocks)
 

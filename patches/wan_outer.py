@@ -62,4 +62,5 @@ class CacheFactory(Replacement):
 
     def forward(self, batch_size: int, max_seq_len: int, device: torch.device, dtype: torch.dtype) -> list[Any]:
         shape = (batch_size, max_seq_len, self.module.num_heads, self.module.head_dim)
-        return [KVCache(shape, device, dtype) for _ in self.module.blocks]
+        # The sampler passes the weights' dtype, which may be FP8.
+        return [KVCache(shape, device, self.run.dtype) for _ in self.module.blocks]

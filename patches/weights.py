@@ -12,6 +12,9 @@ from .formats import is_convrot
 from .lora import WeightPatches
 from .settings import Module
 
+Norm = tuple[Tensor, Tensor | None]  # weight and bias
+Cast = tuple[Any, ...]  # the arguments of the host's `uncast_bias_weight`
+
 
 class Layer:
     """A host's linear. An exact one has unquantised activations, and its weight dequantised if need be."""
@@ -34,6 +37,22 @@ class Group:
         return any(state["_v_signature"] is None and "_prefetch" not in state for state in self._dynamic_states)
 
 
+class Kept:
+    """Resident weights that stay pinned for a whole run. Asking the host for one takes as long as launching a kernel,
+    which matters when a block has only a few thousand tokens."""
+
+    def __init__(self) -> None:
+        self.linears: dict[Layer, Weight] = {}
+        self.norms: dict[Module, Norm] = {}
+        self.casts: list[Cast] = []
+
+    def release(self) -> None:
+        self.linears.clear()
+        self.norms.clear()
+        while self.casts:
+            comfy.ops.uncast_bias_weight(*self.casts.pop())
+
+
 class Held:
     """While this is open, the weights that it gave out stay valid.
 
@@ -42,10 +61,10 @@ class Held:
     Ask for each weight once: the host patches a fetched weight in place, every time that it is cast.
     """
 
-    def __init__(self, group: Group | None, like: Tensor) -> None:
-        self.group, self.device, self.dtype = group, like.device, like.dtype
+    def __init__(self, group: Group | None, like: Tensor, kept: Kept | None = None) -> None:
+        self.group, self.kept, self.device, self.dtype = group, kept, like.device, like.dtype
         self._queue: Any = None
-        self._casts: list[tuple[Any, ...]] = []
+        self._casts: list[Cast] = []
 
     def __enter__(self) -> "Held":
         if self.group is not None and self.group.awaits_transfer():
@@ -63,6 +82,34 @@ class Held:
             comfy.model_prefetch.prefetch_queue_pop(self._queue, self.device, None)
 
     def linear(self, layer: Layer) -> Weight:
+        if self.kept is None:
+            return self._linear(layer)
+        if (weight := self.kept.linears.get(layer)) is None:
+            weight = self._linear(layer)
+            if isinstance(weight, Int8Weight) and self._keep_cast(layer.module, self.kept):
+                self.kept.linears[layer] = weight
+        return weight
+
+    def norm(self, module: Module) -> Norm:
+        if self.kept is None:
+            return self._cast(module, self.dtype)
+        if (norm := self.kept.norms.get(module)) is None:
+            norm = self._cast(module, self.dtype)
+            if self._keep_cast(module, self.kept):
+                self.kept.norms[module] = norm
+        return norm
+
+    def _keep_cast(self, module: Module, kept: Kept) -> bool:
+        """Leaves the module's cast open if it pinned the weight, or found it on the card for good."""
+        if not self._casts or self._casts[-1][0] is not module:
+            return False
+        _, pinned_on, _ = self._casts[-1][3]
+        resident = pinned_on is not None if hasattr(module, "_v") else module.weight.device == self.device
+        if resident:
+            kept.casts.append(self._casts.pop())
+        return resident
+
+    def _linear(self, layer: Layer) -> Weight:
         module = layer.module
         if layer.int8_dtype is None:
             return self._dense(*self._cast(module, self.dtype))
@@ -83,10 +130,6 @@ class Held:
             )
         dense = self._dense(weight, bias)
         return dense if patches is None else DenseWeight(patches(dense.weight), bias)
-
-    def norm(self, module: Module) -> tuple[Tensor, Tensor | None]:
-        """A norm's weight and bias."""
-        return self._cast(module, self.dtype)
 
     def _dense(self, weight: Tensor, bias: Tensor | None) -> DenseWeight:
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from harness import models
 from harness.measure import GPU
 
 BACKEND = "auto" if GPU else "reference"
+FLOAT32_LAYERS = re.compile(r"patch_|time_embedder|inv_freq|(video|audio)_out")
 FORWARDS = {
     "block": [("wan", "BlockForward"), ("h3", "BlockForward")],
     "attention": [("wan", "AttentionForward"), ("h3", "AttentionForward")],
@@ -27,10 +29,21 @@ class Thyme:
 
     def __init__(self, host):
         self.host = host
-        self.state = functools.cache(lambda family: getattr(models, family)())
+        self.state = functools.cache(self.weights)
         self.model = functools.cache(self.load)
         self.stock = functools.cache(lambda family: self.sample(self.model(family)))
         self._names = (f"file-{number}" for number in itertools.count())
+
+    def weights(self, family, **sizes):
+        """In the types that the host will compute in: its clones without dynamic VRAM do not cast what they load."""
+        import comfy.model_management
+
+        supported = (
+            [torch.bfloat16, torch.float32] if family == "h3" else [torch.float16, torch.bfloat16, torch.float32]
+        )
+        dtype = comfy.model_management.unet_dtype(supported_dtypes=supported)
+        state = getattr(models, family)(**sizes)
+        return {name: value if FLOAT32_LAYERS.search(name) else value.to(dtype) for name, value in state.items()}
 
     def load(self, family, form="plain"):
         state = self.state(family)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from harness import models
 from harness.compare import relative_error
 
 SIZE = (240, 160, 9)  # three frames of 150 tokens, so that none ends on a block of keys
@@ -96,3 +97,19 @@ def test_a_captured_block_replays_right_after_its_input_changes(host, thyme, cau
     host.sample_causal(watched(thyme, thyme.both(causal), replay), SIZE)
     first, replayed, expected = results
     assert relative_error(replayed, expected) < 0.002 < relative_error(first, expected)
+
+
+@pytest.mark.parametrize("mode", ["classic", pytest.param("dynamic", marks=pytest.mark.gpu)])
+def test_weights_that_are_kept_for_a_run_give_the_same_bits_as_offloaded_ones(host, thyme, causal, monkeypatch, mode):
+    import comfy.ops
+
+    model, casts, cast = (
+        thyme.with_lora(thyme.both(causal), models.lora(thyme.state("wan"))),
+        [],
+        comfy.ops.cast_bias_weight,
+    )
+    offloaded = thyme.offloaded(model, mode)
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.append(s) or cast(s, *a, **k))
+    resident = host.sample_causal(model, SIZE)
+    assert 1 <= casts.count(model.model.diffusion_model.blocks[0].ffn[0]) <= 2  # of nine forwards
+    assert torch.equal(host.sample_causal(offloaded, SIZE), resident)

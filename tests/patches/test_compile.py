@@ -65,7 +65,7 @@ def untraced_linears(host, monkeypatch):
 @pytest.mark.parametrize(("family", "order"), [("wan", "after"), ("h3", "before")])
 def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears, chunk_rows, family, order, backend):
     chunk_rows(256)
-    state = getattr(models, family)(layers=1)
+    state = thyme.weights(family, layers=1)
     lora = models.lora(state, only={"wan": "ffn.2", "h3": "qkv_proj"}[family])
     model = thyme.with_lora(host.load(f"compiled-{family}", state), lora)
     expected = thyme.sample(thyme.both(model))

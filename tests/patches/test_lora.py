@@ -84,7 +84,7 @@ def other_kind(state, kind):
         elif kind == "difference":
             patches[f"{key}.diff"] = torch.randn(weight.shape, generator=generator) * 0.03
         elif kind == "dora":
-            patches |= plain | {f"{key}.dora_scale": 1.3 * weight.norm(dim=1, keepdim=True)}
+            patches |= plain | {f"{key}.dora_scale": 1.3 * weight.float().norm(dim=1, keepdim=True)}
         else:
             patches[f"{key}.diff_b"] = torch.randn(outputs, generator=generator) * 0.3
     return patches

@@ -22,9 +22,21 @@ def other_model(host):
 
     network = Flux(
         operations=comfy.ops.mixed_precision_ops({}, torch.float32),
-        **dict(in_channels=16, out_channels=16, vec_in_dim=768, context_in_dim=4096, hidden_size=256, mlp_ratio=4.0),
-        **dict(num_heads=2, depth=1, depth_single_blocks=1, axes_dim=[16, 56, 56], theta=10000, patch_size=2),
-        **dict(qkv_bias=True, guidance_embed=False, txt_ids_dims=[]),
+        in_channels=16,
+        out_channels=16,
+        vec_in_dim=768,
+        context_in_dim=4096,
+        hidden_size=256,
+        mlp_ratio=4.0,
+        num_heads=2,
+        depth=1,
+        depth_single_blocks=1,
+        axes_dim=[16, 56, 56],
+        theta=10000,
+        patch_size=2,
+        qkv_bias=True,
+        guidance_embed=False,
+        txt_ids_dims=[],
     )
     generator = torch.Generator().manual_seed(0)
     state = {name: torch.full(each.shape, float("norm" in name)) for name, each in network.named_parameters()}

@@ -107,7 +107,7 @@ def test_groups_of_heads_give_the_hosts_block(host, thyme, monkeypatch, chunk_ro
         pytest.skip(str(error))
     result = thyme.replay(model, "blocks.1", args, kwargs)
     assert ran == {"block": 3}
-    unquantized = keep_exact and backend == "exact" and not GPU
+    unquantized = keep_exact and backend == "exact" and expected.dtype == torch.float32
     assert relative_error(result.float() - args[0], expected.float() - args[0]) < (
         1e-5 if unquantized else UPDATE_ERROR
     )

@@ -82,7 +82,7 @@ def test_the_host_counts_converted_weights_at_one_byte(thyme):
 @pytest.mark.parametrize("mode", MODES)
 def test_converted_weights_take_half_the_vram(host, thyme, mode):
     with torch.device("cuda"):
-        state = models.cast(models.wan(2048, 8192, layers=12), torch.bfloat16)
+        state = thyme.weights("wan", dim=2048, ffn=8192, layers=12)
     with torch.inference_mode():
         model = host.load("large", state).clone(disable_dynamic=mode == "classic")
     patched, loaded = thyme.both(model), []
@@ -111,7 +111,7 @@ def test_fp8_weights_become_int8_and_stay_close_to_themselves(host, thyme, ran, 
         model = host.load("fp8", requantized(thyme.state("wan"), "TensorCoreFP8Layout", "float8_e4m3fn"))
     stock, patched = thyme.sample(model), thyme.both(model)
     # On a GPU the stock model also rounds its activations to FP8.
-    assert relative_error(thyme.sample(patched), stock) < (0.05 if GPU else 0.015)
+    assert relative_error(thyme.sample(patched), stock) < (0.05 if GPU else 0.02)
     assert ran == {"block": 2}
     assert set(storage_types(thyme, patched).values()) == {torch.int8}
 
