@@ -28,7 +28,7 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
         workload = workloads[name]
         for label in (name, *(f"{name}-round{index + 1}" for index in range(1, rounds))):
             found[label] = partial(standard.compare, bench, workload)
-        if name in ("h3", "wan14b-480p"):
+        if name in ("h3", "wan14b-480p", "wan5b"):
             found[f"{name}-branches"] = partial(branches.compare, bench, workload)
             found[f"{name}-profile"] = partial(block_profile.compare, bench, workload)
         if name == "wan14b-480p":

@@ -10,6 +10,7 @@ struct AttentionArgs {
   const float* q_scales;  // [batch, queries, heads]
   u16* out;               // like q
   i64 queries, heads;
+  i64 start, block_queries;  // the first block's first query, and how many each takes
 };
 
 constexpr float NO_REFERENCE = -3e38f;
@@ -20,6 +21,7 @@ constexpr float BIAS = 12582912.f;
 constexpr u32 BIAS_BITS = 0x4b400000;
 
 // The grid is (tiles of queries, heads, batch).
+DEVICE int first_query(const AttentionArgs& a) { return int(a.start) + blockIdx.x * int(a.block_queries); }
 DEVICE u32 key_head(const AttentionArgs& a) { return blockIdx.z * u32(a.kv.heads) + blockIdx.y / (u32(a.heads) / u32(a.kv.heads)); }
 
 // Queries past the end repeat the last one, and are never stored.
@@ -39,7 +41,7 @@ struct Scores {
     if (keys_left >= BLOCK) return;
     const int left = keys_left - threadIdx.x % 4 * 4;
     UNROLL for (int i = 0; i < 64; ++i)
-      if (i / 8 * 16 + i / 4 % 2 * 2 + i % 2 >= left) words[i] = BIASED ? __float_as_uint(-1e20f) : 0x80000000u;
+      if (i / 8 * 16 + i / 4 % 2 * 2 + i % 2 >= left) words[i] = __float_as_uint(-1e20f) - (BIASED ? 0 : BIAS_BITS);
     if (left <= 0) scales[0] = scales[1] = 1.f;
   }
 
@@ -50,22 +52,17 @@ struct Scores {
     return (BIASED ? __int_as_float(max(even, odd)) - BIAS : float(max(even, odd))) * scales[r];
   }
 
-  // Each word becomes the float 2 ^ (logit + offset).
-  DEVICE void exponentiate(const float (&offsets)[2]) {
-    UNROLL for (int i = 0; i < 64; ++i) {
-      const int r = i / 2 % 2;
-      const float exponent = BIASED ? fmaf(__uint_as_float(words[i]), scales[r], fmaf(-BIAS, scales[r], offsets[r]))
-                                    : fmaf(float(int(words[i])), scales[r], offsets[r]);
-      words[i] = __float_as_uint(fast_exp2(exponent));
-    }
-  }
-
-  // The A fragments for V, four words for each 32 keys; word i belongs to row i % 2.
-  template <class Pack>
-  DEVICE void pack(u32 (&p)[16], Pack four) const {
+  // 2 ^ (logit + offset) as the A fragments for V: four words for each 32 keys, of which word i belongs to row i % 2.
+  // ptxas would do all the cheap steps first, and leave the exponential unit idle meanwhile. With PACED, each word takes
+  // in one bit of an earlier one, far below the scores' own rounding, and so waits for its turn.
+  template <bool PACED, class Pack>
+  DEVICE void exponentiate(const float (&offsets)[2], u32 (&p)[16], Pack four) const {
     UNROLL for (int i = 0; i < 16; ++i) {
+      const u32 bias = (BIASED ? 0 : BIAS_BITS) + (PACED && i >= 4 ? p[i - 4] >> 31 : 0);
+      const float scale = scales[i % 2], offset = fmaf(-BIAS, scale, offsets[i % 2]);
+      const auto power = [&](u32 word) { return fast_exp2(fmaf(__uint_as_float(word + bias), scale, offset)); };
       const u32* s = words + i / 2 * 8 + i % 2 * 2;
-      p[i] = four(__uint_as_float(s[0]), __uint_as_float(s[1]), __uint_as_float(s[4]), __uint_as_float(s[5]));
+      p[i] = four(power(s[0]), power(s[1]), power(s[4]), power(s[5]));
     }
   }
 };
@@ -106,34 +103,41 @@ DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums
 }
 
 // Softmax for unsigned 8-bit P times INT8 V. Every block's own largest logit becomes 255, so a quiet block keeps its
-// detail; its int32 product then joins float32 sums with a weight. Those have range to spare, so they are rescaled only
-// when a logit passes their reference by far, which after the first block is rare.
+// detail; its int32 product then joins float32 sums with a weight. Either way that costs two instructions a word.
+// With BIASED, one removes the bias as it weighs, and the other rescales the sums as it adds. Without, one converts
+// and the other adds, and the sums are rescaled only when a logit passes their reference by far, which is rare.
+template <bool BIASED>
 struct IntegerSoftmax {
-  static constexpr float LOG2_255 = 7.994353f, FAR = 24.f;
-  float sums[OUT_WORDS] = {}, denominators[2] = {}, references[2] = {NO_REFERENCE, NO_REFERENCE}, weights[2];
+  static constexpr float LOG2_255 = 7.994353f, FAR = BIASED ? 0.f : 24.f;
+  float sums[OUT_WORDS] = {}, denominators[2] = {}, references[2] = {NO_REFERENCE, NO_REFERENCE};
+  float peaks[2], weights[2], factors[2];
 
-  template <bool BIASED>
-  DEVICE void probabilities(Scores<BIASED> scores, float value_scale, u32 (&p)[16]) {
-    const float peaks[2] = {quad_max(scores.peak(0)), quad_max(scores.peak(1))};
-    if (__any_sync(ALL_LANES, peaks[0] > references[0] + FAR || peaks[1] > references[1] + FAR)) rescale(peaks);
-    scores.exponentiate({LOG2_255 - peaks[0], LOG2_255 - peaks[1]});
-    scores.pack(p, [](float a, float b, float c, float d) { return pack_probabilities(a, b, c, d); });
+  DEVICE void probabilities(Scores<BIASED> scores, u32 (&p)[16]) {
+    UNROLL for (int r = 0; r < 2; ++r) peaks[r] = quad_max(scores.peak(r));
+    const float offsets[2] = {LOG2_255 - peaks[0], LOG2_255 - peaks[1]};
+    scores.template exponentiate<false>(offsets, p, [](auto... x) { return pack_probabilities(x...); });
+  }
+
+  // Comes between a block's `probabilities` and its `accumulate`.
+  DEVICE void weigh(const u32 (&p)[16], float value_scale) {
+    if (BIASED || __any_sync(ALL_LANES, too_high(0) || too_high(1))) move_references();
     UNROLL for (int r = 0; r < 2; ++r) {
       // Dividing by the sum of the rounded P cancels much of the rounding.
       u32 total = BIAS_BITS;
       UNROLL for (int i = r; i < 16; i += 2) asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(total) : "r"(p[i]));
       const float weight = fast_exp2(peaks[r] - references[r]);
       denominators[r] = fmaf(__uint_as_float(total) - BIAS, weight, denominators[r]);
-      weights[r] = weight * value_scale;
+      // Two bits short, the weight's product with BIAS is exact.
+      weights[r] = __uint_as_float(__float_as_uint(weight * value_scale) & (BIASED ? ~3u : ~0u));
     }
   }
 
-  // Adds words `first` to `first + COUNT` of the last block's product.
-  template <bool BIASED, int COUNT>
-  DEVICE void accumulate(const u32* product, int first) {
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-      const float term = BIASED ? __uint_as_float(product[i]) - BIAS : float(int(product[i]));
-      sums[first + i] = fmaf(term, weights[i / 2 % 2], sums[first + i]);
+  DEVICE void accumulate(const u32 (&product)[OUT_WORDS]) {
+    UNROLL for (int i = 0; i < OUT_WORDS; ++i) {
+      const int r = i / 2 % 2;
+      float& sum = sums[i];
+      if constexpr (BIASED) sum = fmaf(sum, factors[r], fmaf(__uint_as_float(product[i]), weights[r], -BIAS * weights[r]));
+      else sum = fmaf(float(int(product[i])), weights[r], sum);
     }
   }
 
@@ -141,13 +145,16 @@ struct IntegerSoftmax {
     store_output(a, warp_row, sums, {quad_sum(denominators[0]), quad_sum(denominators[1])});
   }
 
+  DEVICE bool too_high(int r) const { return peaks[r] > references[r] + FAR; }
+
   // A row moves only for its own sake, so its result does not depend on which rows share its warp.
-  DEVICE void rescale(const float (&peaks)[2]) {
+  DEVICE void move_references() {
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float reference = peaks[r] > references[r] + FAR ? peaks[r] : references[r];
-      const float factor = fast_exp2(references[r] - reference);
-      references[r] = reference, denominators[r] *= factor;
-      UNROLL for (int i = 2 * r; i < OUT_WORDS; i += 4) sums[i] *= factor, sums[i + 1] *= factor;
+      const float reference = too_high(r) ? peaks[r] : references[r];
+      factors[r] = fast_exp2(references[r] - reference);
+      references[r] = reference, denominators[r] *= factors[r];
+      if constexpr (!BIASED)
+        UNROLL for (int i = 2 * r; i < OUT_WORDS; i += 4) sums[i] *= factors[r], sums[i + 1] *= factors[r];
     }
   }
 };

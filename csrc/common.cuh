@@ -74,6 +74,17 @@ DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+// The compiler must have these values ready here, and may move no use of them before here.
+template <int COUNT>
+DEVICE void pin(u32 (&words)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
+
+template <int COUNT>
+DEVICE void pin(float (&words)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(words[i])::"memory");
+}
+
 // Unlike fmaxf and fminf, these keep a NaN, so that bad input shows in the output.
 DEVICE float max_or_nan(float a, float b) {
   float result;
@@ -121,6 +132,9 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return word;
 }
+
+// The compiler keeps what derives from this in uniform registers.
+DEVICE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 // A quad is four neighbouring lanes; in a tensor-core fragment they share a row.
 DEVICE float quad_max(float x) {

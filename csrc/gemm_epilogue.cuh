@@ -36,33 +36,45 @@ DEVICE uint2 tile_position(u32 tile, u32 tile_rows, u32 tile_columns) {
   return {first + within % height, within / height};
 }
 
-// A column's scale and bias, which the kernels stage in shared memory.
-DEVICE float2 column_terms(const GemmArgs& g, int column) {
-  column = min(column, int(g.columns) - 1);
-  return {__ldg(g.column_scales + column), g.bias ? ELEMENT::unpack(__ldg(g.bias + column)).x : 0.f};
-}
+// A column's scale and bias, which the kernels stage in shared memory. Nothing waits for the loads until `terms`.
+struct Column {
+  float scale;
+  u16 bias = 0;
 
-// One lane's share of a warp's 16 rows by 8 * TILES columns.
+  DEVICE Column(const GemmArgs& g, int column) {
+    column = min(column, int(g.columns) - 1);
+    scale = __ldg(g.column_scales + column);
+    if (g.bias) bias = __ldg(g.bias + column);
+  }
+
+  DEVICE float2 terms() const { return {scale, ELEMENT::unpack(bias).x}; }
+};
+
+// One lane's share of a warp's 16 rows by 8 * TILES columns. Past the edges it reads the nearest row or columns.
 template <int TILES>
 struct Epilogue {
-  int first_row, first_column, gate_rows[2];
+  static constexpr int VECTORS = TILES / 4;
+  const GemmArgs& g;
+  int first_row, first_column, gate_rows[2] = {};
   float row_scales[2];
 
   DEVICE Epilogue(const GemmArgs& g, int warp_row, int warp_column)
-      : first_row(warp_row + threadIdx.x % 32 / 4), first_column(warp_column + threadIdx.x % 4 * 8) {
+      : g(g), first_row(warp_row + threadIdx.x % 32 / 4), first_column(warp_column + threadIdx.x % 4 * 8) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      const int row = min(first_row + 8 * r, int(g.rows) - 1);
-      row_scales[r] = __ldg(g.row_scales + row);
-      gate_rows[r] = g.gate_index ? __ldg(g.gate_index + row) : 0;
+      row_scales[r] = __ldg(g.row_scales + row(r));
+      if (GATE && g.gate_index) gate_rows[r] = __ldg(g.gate_index + row(r));
     }
   }
 
-  DEVICE void prefetch_residual(const GemmArgs& g) const {
-    if (!g.residual) return;
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const u16* residual = g.residual + (first_row + 8 * r) * g.residual_stride + first_column;
-      UNROLL for (int at = 0; at < 8 * TILES; at += 32)
-        if (inside(g, r, at)) prefetch_to_l2(residual + at);
+  DEVICE int row(int r) const { return min(first_row + 8 * r, int(g.rows) - 1); }
+  DEVICE int column(int vector) const { return min(first_column + 32 * vector, int(g.columns) - 8); }
+
+  // Each lane of a quad takes one 128-byte line of a row.
+  DEVICE void prefetch_residual() const {
+    if constexpr (RESIDUAL) {
+      const int line = min(first_column + int(threadIdx.x % 4) * 56, int(g.columns) - 8);
+      if (threadIdx.x % 4 * 8 < TILES)
+        UNROLL for (int r = 0; r < 2; ++r) prefetch_to_l2(g.residual + row(r) * g.residual_stride + line);
     }
   }
 
@@ -76,8 +88,8 @@ struct Epilogue {
     }
   }
 
-  DEVICE void store(const GemmArgs& g, const u32 (&sums)[4 * TILES]) const {
-    constexpr int VECTORS = TILES / 4;
+  DEVICE void store(const u32 (&sums)[4 * TILES]) const {
+    // The stores come last: the output may be the residual, so no load could be moved ahead of one.
     uint4 y[2][VECTORS];
     UNROLL for (int r = 0; r < 2; ++r) {
       UNROLL for (int v = 0; v < VECTORS; ++v) {
@@ -87,37 +99,23 @@ struct Epilogue {
           words[i] = ELEMENT::pack(__uint_as_float(pair[0]), __uint_as_float(pair[1]));
         }
         y[r][v] = quad_transpose(words);
+        if constexpr (RESIDUAL) y[r][v] = with_residual(y[r][v], r, v);
       }
     }
-    if (g.residual) add_residual(g, y);
     UNROLL for (int r = 0; r < 2; ++r) {
       u16* out = g.out + (first_row + 8 * r) * g.out_stride + first_column;
+      const int room = first_row + 8 * r < int(g.rows) ? int(g.columns) - first_column : 0;
       UNROLL for (int v = 0; v < VECTORS; ++v)
-        if (inside(g, r, 32 * v)) *reinterpret_cast<uint4*>(out + 32 * v) = y[r][v];
+        if (32 * v < room) *reinterpret_cast<uint4*>(out + 32 * v) = y[r][v];
     }
   }
 
-  DEVICE bool inside(const GemmArgs& g, int r, int offset) const {
-    return first_row + 8 * r < int(g.rows) && first_column + offset < int(g.columns);
-  }
-
-  template <int VECTORS>
-  DEVICE void add_residual(const GemmArgs& g, uint4 (&y)[2][VECTORS]) const {
+  DEVICE uint4 with_residual(uint4 y, int r, int vector) const {
     const u32 ones = ELEMENT::pack(1.f, 1.f);
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const u16* residual = g.residual + (first_row + 8 * r) * g.residual_stride + first_column;
-      const u16* gate = g.gate + gate_rows[r] * g.gate_stride + first_column;
-      // A row's loads all start before the first is used.
-      uint4 streams[VECTORS], gates[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; ++v) {
-        streams[v] = inside(g, r, 32 * v) ? *reinterpret_cast<const uint4*>(residual + 32 * v) : uint4{};
-        gates[v] = g.gate && inside(g, r, 32 * v) ? load16(gate + 32 * v) : uint4{ones, ones, ones, ones};
-      }
-      UNROLL for (int v = 0; v < VECTORS; ++v) {
-        const uint4 a = y[r][v], b = gates[v], c = streams[v];
-        y[r][v] = {pair_fma(a.x, b.x, c.x), pair_fma(a.y, b.y, c.y), pair_fma(a.z, b.z, c.z), pair_fma(a.w, b.w, c.w)};
-      }
-    }
+    const uint4 x = *reinterpret_cast<const uint4*>(g.residual + row(r) * g.residual_stride + column(vector));
+    uint4 gate = {ones, ones, ones, ones};
+    if constexpr (GATE) gate = load16(g.gate + gate_rows[r] * g.gate_stride + column(vector));
+    return {pair_fma(y.x, gate.x, x.x), pair_fma(y.y, gate.y, x.y), pair_fma(y.z, gate.z, x.z), pair_fma(y.w, gate.w, x.w)};
   }
 
   static DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {

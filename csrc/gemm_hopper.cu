@@ -7,7 +7,7 @@
 #include "tma.cuh"
 #include "wgmma.cuh"
 
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 128, STAGES = 4, CLUSTER = 2;
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 128, STAGES = 4, CLUSTER = 2, BAND_HEIGHT = 16;
 
 struct Stage {
   u8 a[TILE_ROWS * DEPTH], b[TILE_COLUMNS * DEPTH];
@@ -22,7 +22,7 @@ static_assert(THREADS == 384 && sizeof(Shared) <= SHARED_BYTES, "the launcher's 
 
 DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const TensorMap& a, const TensorMap& b, int depth, int row, int column) {
   const int share = blockIdx.x % CLUSTER * (TILE_COLUMNS / CLUSTER);
-  for (int byte = 0; byte < depth; byte += DEPTH, at.advance()) {
+  _Pragma("unroll 1") for (int byte = 0; byte < depth; byte += DEPTH, at.advance()) {
     shared.ring.wait_empty(at);
     Stage& stage = shared.stages[at.stage];
     const u32 barrier = shared.ring.expect(at, sizeof(Stage));
@@ -36,14 +36,14 @@ DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, u32 group, int depth, u
   Cursor<STAGES> previous;
   _Pragma("unroll 1") for (int byte = 0; byte < depth; byte += DEPTH, previous = at, at.advance()) {
     const Stage& stage = shared.stages[at.stage];
-    const u64 a = tile_descriptor<DEPTH>(shared_address(stage.a + group * 64 * DEPTH));
-    const u64 b = tile_descriptor<DEPTH>(shared_address(stage.b));
+    const u32 a_tile = tile_address(stage.a + group * 64 * DEPTH), b_tile = tile_address(stage.b);
     shared.ring.wait_full(at);
     pin(sums);
     wgmma_begin();
     UNROLL for (int step = 0; step < DEPTH / 32; ++step) {
-      if constexpr (CODES) wgmma_s8<TILE_COLUMNS>(sums, a + 2 * step, b + 2 * step, true);
-      else wgmma_16bit<ELEMENT>(sums, a + 2 * step, b + 2 * step, true);
+      const u64 a = tile_descriptor<DEPTH>(a_tile, step), b = tile_descriptor<DEPTH>(b_tile, step);
+      if constexpr (CODES) wgmma_s8<TILE_COLUMNS>(sums, a, b, true);
+      else wgmma_16bit<ELEMENT>(sums, a, b, true);
     }
     wgmma_commit();
     wgmma_wait<1>();
@@ -55,12 +55,12 @@ DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, u32 group, int depth, u
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
-    gemm_hopper(const GemmArgs g, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+    gemm_hopper(const __grid_constant__ GemmArgs g, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
                 const __grid_constant__ TensorMap low_a, const __grid_constant__ TensorMap low_b) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) shared.ring.initialise(8);
-  cluster_sync<CLUSTER>();
+  cluster_sync();
 
   const u32 warp = warp_index();
   const u32 tile_rows = (u32(g.rows) - 1) / (CLUSTER * TILE_ROWS) + 1, tile_columns = (u32(g.columns) - 1) / TILE_COLUMNS + 1;
@@ -86,17 +86,17 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     for_each_tile([&](int row, int column) {
       // These loads are not needed before the epilogue, so the product hides them.
       const Epilogue<TILE_COLUMNS / 8> epilogue(g, row + 16 * warp, column);
-      const float2 left = column_terms(g, column + thread), right = column_terms(g, column + 128 + thread);
-      epilogue.prefetch_residual(g);
+      const Column left(g, column + thread), right(g, column + 128 + thread);
+      epilogue.prefetch_residual();
       u32 sums[128] = {};
       multiply<true>(shared, at, group, g.codes.depth, sums);
       float2* columns = shared.columns[group][parity ^= 1];
-      columns[thread] = left, columns[128 + thread] = right;
+      columns[thread] = left.terms(), columns[128 + thread] = right.terms();
       named_sync(1 + group, 128);
       epilogue.dequantize(sums, columns);
       if constexpr (LOW_RANK) multiply<false>(shared, at, group, g.low_rank.depth, sums);
-      epilogue.store(g, sums);
+      epilogue.store(sums);
     });
   }
-  cluster_sync<CLUSTER>();  // the other block may still be releasing our stages
+  cluster_sync();  // the other block may still be releasing our stages
 }

@@ -6,7 +6,7 @@
 #include "mma.cuh"
 
 constexpr int STEPS = DEPTH / 32, A_BYTES = TILE_ROWS * DEPTH, STAGE_BYTES = A_BYTES + TILE_COLUMNS * DEPTH;
-constexpr int ROWS_A_PASS = THREADS * 16 / DEPTH;
+constexpr int ROWS_A_PASS = THREADS * 16 / DEPTH, BAND_HEIGHT = 16;
 static_assert(THREADS == TILE_ROWS * TILE_COLUMNS / 128 && STEPS % 2 == 0, "a warp takes 64 x 64");
 static_assert(SHARED_BYTES == STAGES * STAGE_BYTES + TILE_COLUMNS * sizeof(float2), "the launcher's figure");
 
@@ -76,23 +76,24 @@ DEVICE void multiply(const GemmArgs& g, const Operands& operands, u32 ring, int2
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 256 / THREADS) gemm_mma(const GemmArgs g) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_mma(const GemmArgs g) {
   extern __shared__ __align__(1024) u8 memory[];
   const uint2 position =
       tile_position<BAND_HEIGHT>(blockIdx.x, (u32(g.rows) - 1) / TILE_ROWS + 1, (u32(g.columns) - 1) / TILE_COLUMNS + 1);
   const int2 tile = {int(position.x * TILE_ROWS), int(position.y * TILE_COLUMNS)};
   const int2 warp = {int(threadIdx.x / 32 % (TILE_ROWS / 64) * 64), int(threadIdx.x / 32 / (TILE_ROWS / 64) * 64)};
   float2* columns = reinterpret_cast<float2*>(memory + STAGES * STAGE_BYTES);
-  for (int i = threadIdx.x; i < TILE_COLUMNS; i += THREADS) columns[i] = column_terms(g, tile.y + i);
+  for (int i = threadIdx.x; i < TILE_COLUMNS; i += THREADS) columns[i] = Column(g, tile.y + i).terms();
 
   u32 sums[4][32] = {};
   multiply<true>(g, g.codes, shared_address(memory), tile, warp, sums);
   const auto epilogue = [&](int i) { return Epilogue<8>(g, tile.x + warp.x + 16 * i, tile.y + warp.y); };
-  UNROLL for (int i = 0; i < 4; ++i) epilogue(i).prefetch_residual(g);
+  UNROLL for (int i = 0; i < 4; ++i) epilogue(i).prefetch_residual();
   UNROLL for (int i = 0; i < 4; ++i) epilogue(i).dequantize(sums[i], columns + warp.y);
   if constexpr (LOW_RANK) {
     __syncthreads();
     multiply<false>(g, g.low_rank, shared_address(memory), tile, warp, sums);
   }
-  UNROLL for (int i = 0; i < 4; ++i) epilogue(i).store(g, sums[i]);
+  UNROLL for (int i = 0; i < 4; ++i)
+    if (tile.x + warp.x + 16 * i < int(g.rows)) epilogue(i).store(sums[i]);
 }

@@ -106,12 +106,6 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
       inputs[r][i] = load16(x + column + 8 * i);
       if constexpr (ACTIVATION == SWIGLU) ups[r][i] = load16(x + a.width + column + 8 * i);
     }
-#if defined(AHEAD) && AHEAD
-    if (blockIdx.x + AHEAD < gridDim.x) {
-      prefetch_to_l2(x + AHEAD * a.row_stride + column);
-      if constexpr (ACTIVATION == SWIGLU) prefetch_to_l2(x + AHEAD * a.row_stride + a.width + column);
-    }
-#endif
   }
   float v[ROUNDS][16];
   UNROLL for (int r = 0; r < ROUNDS; ++r)

@@ -6,9 +6,6 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
-// The compiler keeps what derives from this in uniform registers.
-DEVICE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
-
 DEVICE bool one_lane() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
@@ -16,13 +13,8 @@ DEVICE bool one_lane() {
 }
 
 DEVICE void named_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-DEVICE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-template <int BLOCKS>
-DEVICE void cluster_sync() {
-  if constexpr (BLOCKS == 1) __syncthreads();
-  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Makes ordinary stores to shared memory visible to wgmma and the copy engine.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -42,7 +34,7 @@ struct Ring {
   using Place = Cursor<STAGE_COUNT>;
   u64 full[STAGE_COUNT], empty[STAGE_COUNT];
 
-  // For one thread, before a cluster_sync.
+  // For one thread, before a barrier.
   DEVICE void initialise(u32 reading_warps) {
     for (int i = 0; i < STAGE_COUNT; ++i) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(full + i)));
@@ -61,13 +53,15 @@ struct Ring {
     return barrier;
   }
 
+  // For a whole warp.
   DEVICE void release(Place at) {
     const u32 barrier = shared_address(empty + at.stage), lane = threadIdx.x % 32;
-    if (lane >= BLOCKS) return;
-    if constexpr (BLOCKS == 1) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-    else
+    if constexpr (BLOCKS == 1) {
+      if (one_lane()) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+    } else if (lane < BLOCKS) {
       asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
                    "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(lane) : "memory");
+    }
   }
 
   static DEVICE void wait(u64* barrier, u32 parity) {
@@ -76,19 +70,13 @@ struct Ring {
   }
 };
 
-// Each copy lands at the same address, and reports to the same barrier, in the first BLOCKS blocks of the cluster;
-// with BLOCKS = 1, in this block alone.
-template <int BLOCKS>
 DEVICE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
-  if constexpr (BLOCKS == 1)
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
-  else
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1], %2, [%3], %4;"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(u16((1 << BLOCKS) - 1)) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
+// The box lands at the same address, and reports to the same barrier, in all BLOCKS blocks of the cluster; with
+// BLOCKS = 1, in this block alone.
 template <int BLOCKS>
 DEVICE void copy_box(u32 to, const TensorMap& map, int row, int byte, u32 barrier) {
   if constexpr (BLOCKS == 1)

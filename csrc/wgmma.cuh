@@ -4,11 +4,16 @@
 #pragma once
 #include "common.cuh"
 
-// A swizzled tile in shared memory. Adding 2 to the result moves 32 bytes along the depth.
+// Where a tile lies in this block's shared memory, in units of 16 bytes.
+DEVICE u32 tile_address(const void* tile) { return (shared_address(tile) & 0x3ffff) / 16; }
+
+// A swizzled tile, `step` times 32 bytes into its depth.
 template <int ROW_BYTES>
-DEVICE u64 tile_descriptor(u32 address) {
-  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : 2, EIGHT_ROWS = 8 * ROW_BYTES >> 4;
-  return SWIZZLE << 62 | EIGHT_ROWS << 32 | (address & 0x3ffff) >> 4;
+DEVICE u64 tile_descriptor(u32 address, int step) {
+  constexpr u32 SWIZZLE = ROW_BYTES == 128 ? 1 : 2, EIGHT_ROWS = 8 * ROW_BYTES / 16;
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(address + 2 * step), "n"(SWIZZLE << 30 | EIGHT_ROWS));
+  return descriptor;
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -17,17 +22,6 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int STILL_RUNNING>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
-}
-
-// Keeps the compiler from moving a use of these registers across the neighbouring begin or wait.
-template <int COUNT>
-DEVICE void pin(u32 (&words)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(words[i])::"memory");
-}
-
-template <int COUNT>
-DEVICE void pin(float (&words)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(words[i])::"memory");
 }
 
 #define WORDS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])

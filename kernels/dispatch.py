@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -73,7 +73,7 @@ class Backend:
 
 
 B = TypeVar("B", bound=Backend)
-_dispatchers: dict[str, "Dispatcher"] = {}  # type: ignore[type-arg]
+_dispatchers: dict[str, "Dispatcher[Any]"] = {}
 
 
 class Dispatcher(Generic[B]):

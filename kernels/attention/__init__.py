@@ -36,7 +36,9 @@ def choose(
     backend: str, device: torch.device, dtype: torch.dtype, dim: int, precision: str, needs: tuple[str, ...] = ()
 ) -> AttentionBackend:
     check_choice("precision", precision, PRECISIONS)
-    return dispatcher.choose(backend, Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs))
+    return dispatcher.choose(
+        backend, Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs)
+    )
 
 
 def attend(

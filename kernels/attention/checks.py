@@ -19,7 +19,11 @@ def to_nhd(layout: str, **tensors: Tensor) -> list[Tensor]:
 
 def check_like(argument: str, x: Tensor, batch: int, dim: int, dtype: torch.dtype, device: torch.device) -> None:
     check_device(device, **{argument: x})
-    for what, found, expected in (("dtype", x.dtype, dtype), ("batch", x.shape[0], batch), ("head size", x.shape[3], dim)):
+    for what, found, expected in (
+        ("dtype", x.dtype, dtype),
+        ("batch", x.shape[0], batch),
+        ("head size", x.shape[3], dim),
+    ):
         if found != expected:
             raise ValueError(f"{argument}'s {what} is {found}, but the keys' is {expected}")
 

@@ -4,13 +4,42 @@ K is centred, which leaves softmax unchanged, and V is centred, which the output
 channel's loudness is shared equally between them, which leaves their product unchanged.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
-from .backend import Sample
+from ..jit import Variant, kernel_op, launch
+from ..jit.launcher import Field
+from ..tensors import vectorizable
+from .backend import SAMPLE_TOKENS, Sample
 
 # Rows of the result, as csrc/attention_layout.cuh numbers them.
 K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN = range(5)
+
+
+@functools.cache
+def variant(dtype: torch.dtype, dim: int) -> Variant:
+    return Variant.of("statistics", dtype, 1024, head_dim=dim, most_tokens=SAMPLE_TOKENS)
+
+
+def measure_fused(sample: Sample) -> Tensor:
+    """`measure`, by csrc/statistics.cu."""
+    batch, tokens, heads, dim = sample.k.shape
+    out = sample.k.new_empty(batch, heads, 5, dim, dtype=torch.float32)
+    if tokens:
+        _statistics(sample.k[:, :SAMPLE_TOKENS], sample.v[:, :SAMPLE_TOKENS], sample.q, out)
+    return out
+
+
+@kernel_op("out")
+def _statistics(k: Tensor, v: Tensor, q: Tensor | None, out: Tensor) -> None:
+    batch, _, heads, dim = k.shape
+    fields: list[Field] = []
+    for x in (k, v, q):
+        fields += [None, 0, 0, 0, 0] if x is None else [(rows := vectorizable(x)), *rows.stride()[:3], rows.shape[1]]
+    group = 1 if q is None else q.shape[2] // heads
+    launch(variant(k.dtype, dim), k.device, (heads, batch), [*fields, group, out])
 
 
 def measure(sample: Sample) -> Tensor:

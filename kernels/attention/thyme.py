@@ -15,8 +15,8 @@ from .backend import ACCURATE, GROUPED, Sample, StreamingBackend
 from .blocks import BLOCK, HEAD_DIMS, Blocks
 from .entry import NO_ENTRY, Entry
 from .prepared import PreparedKV
-from .statistics import measure
-from .tiles import tiling
+from .statistics import measure_fused
+from .tiles import block_queries, launches, variant
 
 
 @functools.cache
@@ -28,11 +28,11 @@ class ThymeKV(PreparedKV):
     def __init__(self, sample: Sample, capacity: int, hopper: bool, fp8: bool) -> None:
         super().__init__(sample.k)
         self.hopper, self.fp8 = hopper, fp8
-        self.blocks, self.awaits_sample = Blocks.empty(measure(sample), capacity), sample.k.shape[1] == 0
+        self.blocks, self.awaits_sample = Blocks.empty(measure_fused(sample), capacity), sample.k.shape[1] == 0
 
     def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
         if self.awaits_sample:
-            self.blocks.statistics.copy_(measure(Sample.of(entry_kernel.norm_rope(k, entry), v)))
+            self.blocks.statistics.copy_(measure_fused(Sample.of(entry_kernel.norm_rope(k, entry), v)))
             self.awaits_sample = False
         length = max(self.length, start + k.shape[1])
         self.blocks = self.blocks.holding(length)
@@ -63,7 +63,7 @@ class ThymeAttention(StreamingBackend):
 
     def load(self, call: Call) -> None:
         fp8 = self._fp8("accurate" if ACCURATE in call.needs else "fast")
-        load(tiling(self.hopper, call.dtype, call.width, fp8).variant, call.device)
+        load(variant(self.hopper, call.dtype, call.width, fp8), call.device)
         load(values_variant(call.dtype, call.width, fp8), call.device)
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
@@ -73,7 +73,7 @@ class ThymeAttention(StreamingBackend):
         return entry_kernel.norm_rope(x, entry)
 
     def query_wave(self, device: torch.device, heads: int, precision: str) -> int:
-        return _query_wave(device, heads, self.hopper, self._fp8(precision))
+        return _query_wave(device, heads, self.hopper)
 
     def _fp8(self, precision: str) -> bool:
         """On mma.sync, integers are both the faster and the closer choice, so they serve both precisions."""
@@ -81,10 +81,9 @@ class ThymeAttention(StreamingBackend):
 
 
 @torch.compiler.assume_constant_result
-def _query_wave(device: torch.device, heads: int, hopper: bool, fp8: bool) -> int:
-    tiles = tiling(hopper, torch.bfloat16, 128, fp8)
-    clusters = card_of(device).multiprocessors * tiles.resident // tiles.cluster
-    return tiles.queries * tiles.cluster * clusters // math.gcd(clusters, heads)
+def _query_wave(device: torch.device, heads: int, hopper: bool) -> int:
+    multiprocessors = card_of(device).multiprocessors
+    return block_queries(hopper) * multiprocessors // math.gcd(multiprocessors, heads)
 
 
 @kernel_op("values", "scales")
@@ -112,7 +111,6 @@ def _attention(
     fp8: bool,
 ) -> None:
     batch, queries, heads, dim = q.shape
-    tiles = tiling(hopper, out.dtype, dim, fp8)
-    grid = ceil_div(queries, tiles.queries * tiles.cluster) * tiles.cluster, heads, batch
     fields = (*Blocks(keys, values, scales, statistics).fields(length), q, q_scales, out, queries, heads)
-    launch(tiles.variant, q.device, grid, fields)
+    for start, each, count in launches(hopper, queries, batch * heads, card_of(q.device).multiprocessors):
+        launch(variant(hopper, out.dtype, dim, fp8), q.device, (count, heads, batch), (*fields, start, each))

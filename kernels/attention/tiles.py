@@ -1,4 +1,4 @@
-"""The compile-time choices of the two attention families."""
+"""The tiles of the two attention families, and how a call's queries are dealt out to blocks."""
 
 import functools
 from typing import NamedTuple
@@ -6,38 +6,51 @@ from typing import NamedTuple
 import torch
 
 from ..jit import Variant
+from ..tensors import ceil_div
 from .blocks import BLOCK
 
 
-class Tiling(NamedTuple):
-    variant: Variant
-    queries: int  # that a block takes
-    cluster: int = 1  # blocks that run together
-    resident: int = 1  # blocks on a multiprocessor at once
+class Tile(NamedTuple):
+    kernel: str
+    threads: int
+    queries: int  # the most that a block takes
+    step: int  # it can take fewer, by this many at a time
+    stages: int
 
 
-HOPPER = dict(groups=3, stages=3, cluster=2, turns=1, overlap=0, window=16)
-MMA = dict(warps=4, row_tiles=2, resident=2)
+_TILES = {
+    True: Tile("attention_hopper", threads=512, queries=192, step=64, stages=3),
+    False: Tile("attention_mma", threads=256, queries=128, step=128, stages=3),
+}
 
 
-def _hopper(dtype: torch.dtype, dim: int, fp8: bool, groups: int, stages: int, cluster: int, **rest: int) -> Tiling:
-    threads, queries = 128 * groups, 64 * groups
-    shared_bytes = stages * (2 * BLOCK * dim + fp8 * 8 * BLOCK) + queries * dim + fp8 * threads * (2 * dim + 16) + 1024
-    variant = Variant.of(
-        "attention_hopper", dtype, threads, shared_bytes, head_dim=dim, fp8=fp8, stages=stages, cluster=cluster, **rest
-    )
-    return Tiling(variant, queries, cluster)
-
-
-def _mma(dtype: torch.dtype, dim: int, warps: int, row_tiles: int, resident: int) -> Tiling:
-    queries = 16 * row_tiles * warps
-    shared_bytes = 2 * BLOCK * dim + queries * (dim + 4)
-    variant = Variant.of(
-        "attention_mma", dtype, 32 * warps, shared_bytes, head_dim=dim, row_tiles=row_tiles, resident_blocks=resident
-    )
-    return Tiling(variant, queries, resident=resident)
+def block_queries(hopper: bool) -> int:
+    return _TILES[hopper].queries
 
 
 @functools.cache
-def tiling(hopper: bool, dtype: torch.dtype, dim: int, fp8: bool) -> Tiling:
-    return _hopper(dtype, dim, fp8, **HOPPER) if hopper else _mma(dtype, dim, **MMA)
+def variant(hopper: bool, dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
+    tile = _TILES[hopper]
+    shared_bytes = tile.stages * 2 * BLOCK * dim
+    if hopper:  # the queries, with a little for scales and barriers
+        shared_bytes += tile.queries * dim + 256
+    if fp8:  # the ones, and the float32 totals
+        shared_bytes += tile.stages * 8 * BLOCK + tile.queries * (4 * dim + 32)
+    return Variant.of(tile.kernel, dtype, tile.threads, shared_bytes, head_dim=dim, fp8=fp8, stages=tile.stages)
+
+
+@functools.lru_cache(maxsize=256)
+def launches(hopper: bool, queries: int, heads: int, multiprocessors: int) -> list[tuple[int, int, int]]:
+    """Each launch's first query, queries a block, and blocks a head.
+
+    A last wave that leaves multiprocessors idle ends sooner as smaller blocks, so it gets a launch of its own.
+    """
+    tile = _TILES[hopper]
+    blocks = ceil_div(queries, tile.queries)
+    in_whole_waves = blocks * heads // multiprocessors * multiprocessors // heads
+    start = min(in_whole_waves * tile.queries, queries)
+    for each in range(tile.step, tile.queries, tile.step):
+        rest = ceil_div(queries - start, each)
+        if rest * heads <= multiprocessors:
+            return [(0, tile.queries, in_whole_waves), (start, each, rest)]
+    return [(0, tile.queries, blocks)]

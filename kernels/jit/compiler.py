@@ -68,7 +68,13 @@ def compiler_fault(arch: int) -> str | None:
 
 def build(variant: Variant, arch: int) -> Cubin:
     target = "sm_90a" if arch == 90 else f"sm_{arch}"
-    options = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v", *(f"-D{define}" for define in variant.defines)]
+    options = [
+        f"-arch={target}",
+        "-std=c++17",
+        "-default-device",
+        "--ptxas-options=-v",
+        *(f"-D{define}" for define in variant.defines),
+    ]
     files = _source_files(f"{variant.name}.cu")
     key = hashlib.sha256(repr((nvrtc.version(), options, sorted(files.items()))).encode()).hexdigest()[:32]
     cache_name = f"{variant.name}-{target}-{key}.cubin"

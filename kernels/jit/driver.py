@@ -68,7 +68,12 @@ def tensor_map(matrix: Tensor, box_rows: int) -> bytes:
     """A TMA descriptor that reads the matrix as bytes, in swizzled boxes 128 bytes wide, with zeros past its edges."""
     size = matrix.element_size()
     return _tensor_map(
-        matrix.device.index, matrix.data_ptr(), matrix.shape[0], matrix.shape[1] * size, matrix.stride(0) * size, box_rows
+        matrix.device.index,
+        matrix.data_ptr(),
+        matrix.shape[0],
+        matrix.shape[1] * size,
+        matrix.stride(0) * size,
+        box_rows,
     )
 
 
@@ -76,7 +81,12 @@ def tensor_map(matrix: Tensor, box_rows: int) -> bytes:
 def _tensor_map(device_index: int, address: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
     buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_BYTES
-    geometry = (c_uint64 * 2)(row_bytes, rows), (c_uint64 * 1)(stride), (c_uint32 * 2)(128, box_rows), (c_uint32 * 2)(1, 1)
+    geometry = (
+        (c_uint64 * 2)(row_bytes, rows),
+        (c_uint64 * 1)(stride),
+        (c_uint32 * 2)(128, box_rows),
+        (c_uint32 * 2)(1, 1),
+    )
     modes = _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO
     with context(device_index):
         _call("cuTensorMapEncodeTiled", c_void_p(aligned), _UINT8, 2, c_void_p(address), *geometry, *modes)

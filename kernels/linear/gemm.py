@@ -1,6 +1,7 @@
 """Launches csrc/gemm_hopper.cu and csrc/gemm_mma.cu."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,19 +12,29 @@ from ..jit.driver import tensor_map
 from ..jit.launcher import Field
 from ..tensors import ceil_div, vectorizable
 
-HOPPER = dict(band_height=8)
-MMA = dict(tile_rows=128, tile_columns=256, depth=64, stages=4, band_height=16)
-_CLUSTER_TILE = 256  # two blocks of 128 x 256
+
+class MmaTile(NamedTuple):
+    tile_rows: int
+    tile_columns: int
+    depth: int
+    stages: int
+
+
+_MMA = MmaTile(128, 256, 64, 4)
+_CLUSTER_TILE = 256  # on Hopper, two blocks of 128 x 256
 _BOX_ROWS = 128
 
 
 @functools.cache
-def variant(hopper: bool, dtype: torch.dtype, low_rank: bool = False) -> Variant:
+def variant(
+    hopper: bool, dtype: torch.dtype, low_rank: bool = False, residual: bool = False, gate: bool = False
+) -> Variant:
+    epilogue = {"low_rank": low_rank, "residual": residual, "gate": gate}
     if hopper:
-        return Variant.of("gemm_hopper", dtype, 384, 201 * 1024, low_rank=low_rank, **HOPPER)
-    rows, columns = MMA["tile_rows"], MMA["tile_columns"]
-    shared_bytes = MMA["stages"] * MMA["depth"] * (rows + columns) + 8 * columns
-    return Variant.of("gemm_mma", dtype, rows * columns // 128, shared_bytes, low_rank=low_rank, **MMA)
+        return Variant.of("gemm_hopper", dtype, 384, 201 * 1024, **epilogue)
+    rows, columns, depth, stages = _MMA
+    shared_bytes = stages * depth * (rows + columns) + 8 * columns
+    return Variant.of("gemm_mma", dtype, rows * columns // 128, shared_bytes, **epilogue, **_MMA._asdict())
 
 
 @kernel_op("out")
@@ -46,22 +57,19 @@ def gemm(
     if rows == 0 or columns == 0:
         return
     target = vectorizable(out)
-    a, b, low_a, low_b, residual, gate = (
-        None if matrix is None else vectorizable(matrix) for matrix in (codes, weight_codes, low_a, low_b, residual, gate)
-    )
-    column_scales, bias, gate_index = (None if v is None else v.contiguous() for v in (column_scales, bias, gate_index))
-    fields = (
-        *(*_operands(a, b), *_operands(low_a, low_b), rows, columns, row_scales, column_scales, bias),
-        *(*_strided(residual), *_strided(gate), gate_index, *_strided(target)),
-    )
-    kernel = variant(hopper, out.dtype, low_a is not None)
+    matrices = codes, weight_codes, low_a, low_b, residual, gate
+    a, b, low_a, low_b, residual, gate = (None if matrix is None else vectorizable(matrix) for matrix in matrices)
+    vectors = (None if vector is None else vector.contiguous() for vector in (row_scales, column_scales, bias))
+    fields: list[Field] = [*_operands(a, b), *_operands(low_a, low_b), rows, columns, *vectors, *_strided(residual)]
+    fields += [*_strided(gate), None if gate_index is None else gate_index.contiguous(), *_strided(target)]
+    kernel = variant(hopper, out.dtype, low_a is not None, residual is not None, gate is not None)
     if hopper:
         maps = [tensor_map(matrix, _BOX_ROWS) for matrix in (a, b, low_a, low_b) if matrix is not None]
         tiles = ceil_div(rows, _CLUSTER_TILE) * ceil_div(columns, _CLUSTER_TILE)
         clusters = min(tiles, card_of(out.device).multiprocessors // 2)
         launch(kernel, out.device, (2 * clusters,), fields, *maps[:2], *maps[-2:])
     else:
-        launch(kernel, out.device, (ceil_div(rows, MMA["tile_rows"]) * ceil_div(columns, MMA["tile_columns"]),), fields)
+        launch(kernel, out.device, (ceil_div(rows, _MMA.tile_rows) * ceil_div(columns, _MMA.tile_columns),), fields)
     if target is not out:
         out.copy_(target)
 

@@ -12,7 +12,6 @@ from .operands import ACTIVATIONS, GROUP, Quantized, Rows
 
 NORMS = (None, "layer", "rms")
 ROUNDS = 2  # groups that half a warp holds in registers
-AHEAD = 0
 MOST_THREADS = 1024
 SHARED_BYTES_A_THREAD = 84
 WIDTHS = range(GROUP, MOST_THREADS * ROUNDS * 16 + 1, GROUP)
@@ -28,7 +27,6 @@ def variant(dtype: torch.dtype, activation: str | None = None, norm: str | None 
         activation_kind=ACTIVATIONS.index(activation),
         norm_kind=NORMS.index(norm),
         row_rounds=ROUNDS,
-        ahead=AHEAD,
     )
 
 

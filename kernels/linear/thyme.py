@@ -30,7 +30,8 @@ class ThymeLinear(LinearBackend):
         if out is None:
             out = rows.x.new_empty(codes.shape[0], weight.codes.shape[0])
         branch = weight.low_rank
-        low_rank = (None, None) if branch is None else (self.multiply(rows, branch.down, None, None), branch.up)
-        added = (None, None, None) if residual is None else (residual.stream, residual.gate, residual.index)
-        gemm.gemm(self.hopper, codes, scales, weight.codes, weight.scales, weight.bias, *low_rank, *added, out)
+        down, up = (None, None) if branch is None else (self.multiply(rows, branch.down, None, None), branch.up)
+        stream, gate, index = (residual.stream, residual.gate, residual.index) if residual else (None, None, None)
+        product = codes, scales, weight.codes, weight.scales
+        gemm.gemm(self.hopper, *product, weight.bias, down, up, stream, gate, index, out)
         return out

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,9 +22,9 @@ class Mode:
         sizes = [(queries, heads), *[(queries if keys is None else keys, key_heads or heads)] * 2]
         return [torch.randn(batch, *size, dim, generator=generator, device=self.device).to(dtype) for size in sizes]
 
-    def check(self, q, k, v, slack=1.0, **options):
+    def check(self, q, k, v, error=None, **options):
         result = attend(q, k, v, **self.options, **options)
-        assert relative_error(result, exact(q, k, v, **options)) < self.error * slack
+        assert relative_error(result, exact(q, k, v, **options)) < (error or self.error)
 
 
 # Few keys or queries leave a measured error a few percent of noise, hence a little more than 0.040 for FP8.
@@ -50,7 +52,9 @@ def among_nans(x):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("lengths", [*((n, n) for n in (1, 9, 31, 32, 33, 63, 65, 127, 128, 129, 257)), (1001, 503)], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [*((n, n) for n in (1, 9, 31, 32, 33, 63, 65, 127, 128, 129, 257)), (1001, 503)], ids=str
+)
 def test_odd_lengths_among_nans(mode, lengths):
     q, k, v = map(among_nans, mode.qkv(*lengths, heads=8))
     freed = [q.new_full((1 << size,), torch.nan) for size in range(8, 21) for _ in range(4)]
@@ -132,7 +136,8 @@ def test_loud_channels_and_offsets(mode, case):
 def test_one_key_a_hundred_times_the_rest(mode, position):
     q, k, v = mode.qkv(1024, 4096, heads=4)
     k[:, position] *= 100
-    mode.check(q, k, v, slack=0.05 / mode.error)
+    # Rounding Q alone to INT8 moves that key's logit by 0.6, which costs 0.024; with K's rounding, 0.036.
+    mode.check(q, k, v, error=math.hypot(mode.error, 0.04))
 
 
 @pytest.mark.parametrize("mode", MODES)

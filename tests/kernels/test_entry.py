@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from comfy_thyme.kernels import attention
-from comfy_thyme.kernels.attention import entry_kernel
+from comfy_thyme.kernels.attention import entry_kernel, statistics
 from comfy_thyme.kernels.attention.backend import Sample
 from comfy_thyme.kernels.attention.entry import NO_ENTRY, Entry
 from harness.compare import relative_error
@@ -61,3 +61,14 @@ def test_fused_codes_and_scales_are_the_unfused_ones_bit_for_bit(model, dtype, t
         kv.fill(keys, v, 0, steps)
         results.append([*kv.blocks, *entry_kernel.quantize_queries(queries, steps, kv.blocks.statistics, 0.001)])
     assert all(torch.equal(fused, unfused) for fused, unfused in zip(*results, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "dim", "query_heads"), [(1, 64, 3), (77, 128, 0), (5000, 128, 6)])
+def test_fused_statistics_match_pytorch(tokens, dim, query_heads):
+    generator = torch.Generator("cuda").manual_seed(0)
+    k, v, q = (torch.randn(2, tokens, heads, dim, generator=generator, device="cuda") for heads in (3, 3, query_heads))
+    k[:, tokens // 2] *= 50
+    v[..., ::2] += 4
+    sample = Sample.of(k.half(), v.half(), q.half() if query_heads else None)
+    torch.testing.assert_close(statistics.measure_fused(sample), statistics.measure(sample), rtol=1e-4, atol=1e-5)

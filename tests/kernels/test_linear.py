@@ -74,7 +74,7 @@ def test_a_low_rank_branch_far_below_one_int8_step_keeps_its_effect(backend):
         for branch in (None, linear.low_rank(down, up))
     )
     effect = x.float() @ down.float().T @ up.float().T
-    assert ((branched - plain) * effect).sum() / effect.square().sum() == pytest.approx(1, abs=0.02)
+    assert float(((branched - plain) * effect).sum() / effect.square().sum()) == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

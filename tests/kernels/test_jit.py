@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from comfy_thyme.kernels import jit, notices
+from comfy_thyme.kernels.attention.entry_kernel import mean_square_variant
+from comfy_thyme.kernels.jit import nvrtc
+from comfy_thyme.kernels.linear import gemm
+
+SMALL = mean_square_variant(torch.float16, 64)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    folder = tmp_path / "cache à moi"
+    monkeypatch.setenv("THYME_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    names, compile_cubin = [], nvrtc.compile_cubin
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda name, *rest: names.append(name) or compile_cubin(name, *rest))
+    return names
+
+
+def test_a_variant_is_compiled_once_for_each_arch(cache, compilations):
+    first = jit.build(SMALL, 86)
+    assert first.image.startswith(b"\x7fELF")
+    assert jit.build(SMALL, 86) == first
+    assert len(compilations) == 1
+    assert jit.build(SMALL, 89).image != first.image
+    assert jit.build(mean_square_variant(torch.bfloat16, 64), 86).image != first.image
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-9] + b"!" + b[-8:]])
+def test_a_damaged_file_is_rebuilt(cache, compilations, damage):
+    first = jit.build(SMALL, 86)
+    (stored,) = cache.iterdir()
+    stored.write_bytes(damage(stored.read_bytes()))
+    assert jit.build(SMALL, 86).image == jit.build(SMALL, 86).image == first.image
+    assert len(compilations) == 2
+
+
+def test_an_unwritable_cache_costs_only_a_notice(cache):
+    cache.write_text("a file where the folder should be")
+    assert jit.build(SMALL, 86).registers > 0
+    assert any("THYME_CACHE_DIR" in message for message in notices.recorded())
+
+
+def test_two_processes_never_see_each_others_partial_writes(cache):
+    script = """
+import harness
+from comfy_thyme.kernels.jit import cache
+print(flush=True), input()
+for round in range(150):
+    cache.write("shared", bytes([round]) * 300_000)
+    stored = cache.read("shared")
+    assert stored is not None and stored == stored[:1] * 300_000
+"""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2], "env": os.environ}
+    with (
+        subprocess.Popen([sys.executable, "-c", script], **options) as first,
+        subprocess.Popen([sys.executable, "-c", script], **options) as second,
+    ):
+        for process in (first, second):
+            process.stdout.readline()
+        for process in (first, second):
+            process.stdin.write(b"\n")
+            process.stdin.flush()
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert [path.name for path in cache.iterdir()] == ["shared"]
+
+
+def test_a_failed_build_gives_the_compilers_reason(cache):
+    with pytest.raises(jit.KernelError, match="gemm_hopper.cu"):
+        jit.build(gemm.variant(True, torch.float16), 86)
+
+
+def test_spills_are_seen(cache, monkeypatch):
+    kernel = gemm.variant(False, torch.float16)
+    assert jit.build(kernel, 86).spill_bytes == 0
+    monkeypatch.setattr(gemm, "_MMA", gemm.MmaTile(256, 256, 64, 3))  # 512 threads leave 128 registers each
+    assert jit.build(gemm.variant.__wrapped__(False, torch.float16), 86).spill_bytes > 0
+
+
+def test_an_arch_that_nvrtc_does_not_know_names_the_cure():
+    assert jit.compiler_fault(86) is None
+    assert "newer CUDA" in jit.compiler_fault(990)
