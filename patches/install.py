@@ -5,12 +5,15 @@ patches are in plain view, and a clone that has a model of its own gets forwards
 that clones share are the host's alone.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.utils
+import torch
+from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 
 from ..kernels.notices import notice
 from .chunks import Budget
@@ -50,6 +53,7 @@ class Installation:
         )
         if self.family is not None and self.family.has_short_blocks(self.network) and _may_pin_weights(model):
             self.run.kept = Kept()
+        self.is_compiled = TORCH_COMPILE_KWARGS in model.model_options
         self.overrides_attention = settings.precision is not None
         if self.overrides_attention and any(chooses_sparse_attention(module) for module in self.network.modules()):
             # The host ignores a checkpoint's choice whenever the slot is taken.
@@ -148,7 +152,10 @@ def around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
     x, t, concat, context, control, options, *rest = args
     if installation.overrides_attention:
         options = _with_override(options, installation.run)
-    return executor(x, t, concat, context, control, options, *rest, **kwargs)
+    # Chunks are cut for one length, so each size needs its own graph; and Inductor fails on them with symbolic sizes.
+    fixed_sizes = installation.is_compiled and installation.forwards
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=False) if fixed_sizes else contextlib.nullcontext():
+        return executor(x, t, concat, context, control, options, *rest, **kwargs)
 
 
 def _with_override(options: Options, run: Run) -> Options:

@@ -78,3 +78,16 @@ def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears
     assert our_breaks() == untraced_linears == []
     if backend == "keep_graph":
         assert sum("int8" in graph.code for graph in graphs) == 1
+
+
+def test_a_new_resolution_gets_a_graph_with_fixed_sizes(host, thyme, graphs, untraced_linears):
+    model = thyme.both(host.load("resized", thyme.weights("wan", layers=1)))
+    expected = thyme.sample(model, size=(96, 64, 9))
+    compiled = compile_node(model, "keep_graph")
+    thyme.sample(compiled, size=(64, 64, 5))
+    graphs.clear()
+    untraced_linears.clear()
+    assert relative_error(thyme.sample(compiled, size=(96, 64, 9)), expected) < 0.01
+    assert graphs
+    assert not any("SymInt" in graph.code for graph in graphs)
+    assert untraced_linears == []
