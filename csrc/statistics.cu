@@ -79,7 +79,7 @@ DEVICE float spread(float variance, int tokens) {
 
 DEVICE float spread(Moments m, int tokens) { return spread(m.variance + m.mean * m.mean * 0x1p-20f, tokens); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) statistics(const StatisticsArgs a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) statistics(const StatisticsArgs a) {
   const int tokens = a.k.tokens, group = a.group, channel = threadIdx.x % HEAD_DIM;
   const Moments k = tamed_moments(a.k), v = tamed_moments(a.v);
   const float k_spread = spread(k, tokens), v_spread = spread(v, tokens);

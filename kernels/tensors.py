@@ -1,5 +1,6 @@
 """Small checks and helpers that every operation shares."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -13,8 +14,7 @@ def ceil_div(count: int, unit: int) -> int:
 def vectorizable(x: Tensor) -> Tensor:
     """`x` if the kernels' 16-byte loads can read it, else a copy that they can."""
     *outer, inner = x.stride()
-    per_vector = 16 // x.element_size()
-    if inner == 1 and x.data_ptr() % 16 == 0 and all(stride % per_vector == 0 for stride in outer):
+    if inner == 1 and (x.data_ptr() | math.gcd(*outer) * x.itemsize) % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

@@ -23,8 +23,8 @@ class Family(ABC):
     def quantizes(self, layer: str) -> bool:
         return re.fullmatch(self.linears, layer) is not None
 
-    def has_short_blocks(self, network: Module) -> bool:
-        """Whether a block sees so few tokens that Python's time counts."""
+    def caches_keys(self, network: Module) -> bool:
+        """Whether it keeps K and V from one forward to the next."""
         return False
 
     def blocks(self, network: Module) -> list[Module]:

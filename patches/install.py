@@ -27,7 +27,6 @@ from .probe import mismatched_forwards
 from .replacement import LinearForward, Replacement
 from .run import Run
 from .settings import Module, Options, Patcher, settings_of
-from .weights import Kept
 
 _ATTRIBUTE = "thyme_installation"
 
@@ -51,8 +50,6 @@ class Installation:
             comfy.ldm.modules.attention.optimized_attention,
             frozenset(layers[name] for name in names if settings.linears and name in settings.linears.exact),
         )
-        if self.family is not None and self.family.has_short_blocks(self.network) and _may_pin_weights(model):
-            self.run.kept = Kept()
         self.is_compiled = TORCH_COMPILE_KWARGS in model.model_options
         self.overrides_attention = settings.precision is not None
         if self.overrides_attention and any(chooses_sparse_attention(module) for module in self.network.modules()):
@@ -112,15 +109,6 @@ class Installation:
                 setattr(forward.module, forward.method, displaced)
         for patches in self.weight_patches:
             patches.release()
-        if self.run.kept is not None:
-            self.run.kept.release()
-
-
-def _may_pin_weights(model: Patcher) -> bool:
-    """Only weights that no hook changes, and that take so little of the card that the host will not want it back."""
-    return not model.hook_patches and 4 * model.model_size() <= comfy.model_management.get_total_memory(
-        model.load_device
-    )
 
 
 def _fits(forward: Replacement) -> bool:

@@ -39,7 +39,7 @@ def _will_stream(model: Patcher) -> bool:
     family, options = family_of(network), model.model_options["transformer_options"]
     if family is None or settings.precision is None or settings.linears is None:
         return False
-    if family.has_short_blocks(network):  # such a model's memory is its cache, which the host's estimate leaves out
+    if family.caches_keys(network):  # such a model's memory is its cache, which the host's estimate leaves out
         return False
     plain_blocks = all(type(block) in family.fused_blocks for block in family.blocks(network))
     patched = any(path.startswith(NETWORK) for path in model.object_patches) or model.injections

@@ -35,7 +35,7 @@ def mismatched_forwards(
         specimen, arguments = family.specimen(block, noise, operations=operations, device=device, dtype=run.dtype)
         _fill(specimen, noise)
         # Both sides use PyTorch's attention, as the host may have been started with an inexact one.
-        exact = replace(run, attention_backend="exact", host_attention=attention_pytorch, kept=None)
+        exact = replace(run, attention_backend="exact", host_attention=attention_pytorch)
         arguments["transformer_options"] = {SLOT: lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
         forwards = family.block_forwards(network, specimen, exact)
         calls = _host_calls(specimen, arguments, [forward.module for forward in forwards])

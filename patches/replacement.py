@@ -18,6 +18,7 @@ from .mlp import Mlp
 from .override import foreign_override
 from .run import Run
 from .settings import Module, Options
+from .weights import Held
 
 
 class Replacement(Ours):
@@ -90,7 +91,7 @@ class LinearForward(Replacement):
 
     def forward(self, x: Tensor) -> Tensor:
         comfy.ops.run_every_op()
-        with self.run.hold(None, x) as held:
+        with Held(None, x) as held:
             y = self.run.project(Rows(x.reshape(-1, x.shape[-1])), held.linear(self.layer))
         return y.view(*x.shape[:-1], y.shape[1])
 

@@ -11,7 +11,7 @@ from ..kernels.attention.backend import AttentionBackend
 from ..kernels.linear.operands import Rows, Weight
 from .chunks import Budget
 from .settings import Module
-from .weights import Group, Held, Kept, Layer
+from .weights import Layer
 
 
 @dataclass
@@ -24,7 +24,6 @@ class Run:
     linear_backend: str
     host_attention: Callable[..., Tensor]
     exact_layers: frozenset[Module] = frozenset()
-    kept: Kept | None = None
     # Whether only the host's own loop stands between the blocks, so that no other pack can have kept the stream.
     private_stream: bool = False
 
@@ -34,10 +33,6 @@ class Run:
 
     def layer(self, module: Module) -> Layer:
         return Layer(module, module in self.exact_layers)
-
-    def hold(self, group: Group | None, like: Tensor) -> Held:
-        keeps = self.kept is not None and like.dtype == self.dtype and not torch.compiler.is_compiling()
-        return Held(group, like, self.kept if keeps else None)
 
     def attention(self, like: Tensor, head_size: int) -> AttentionBackend:
         assert self.precision is not None

@@ -121,7 +121,7 @@ class BlockForward(Replacement):
 
         attention = branches(x, out, 0)
         self.attention.stream(attention, freqs, kv_cache)
-        with self.run.hold(None, x) as held:
+        with Held(None, x) as held:
             norm = self._cross_modulation(held)
             cross = [Branch(branch.target, branch.target, norm, residual=True) for branch in attention]
             self.cross_attention.stream(cross, context, context_img_len, crossattn_cache)
@@ -166,7 +166,7 @@ class Wan(Family):
     loop_methods = ("forward", "_forward", "forward_orig", "forward_block")
     fused_blocks = tuple(_BLOCKS)
 
-    def has_short_blocks(self, network: Module) -> bool:
+    def caches_keys(self, network: Module) -> bool:
         return isinstance(network, causal_host.CausalWanModel)
 
     def blocks(self, network: Module) -> list[Module]:

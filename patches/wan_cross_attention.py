@@ -34,7 +34,7 @@ class CrossAttention:
         self, branches: list[Branch], context: Tensor, image_tokens: int | None, cache: dict[str, Any] | None
     ) -> None:
         like = branches[0].source
-        with self.run.hold(self.group, like) as held:
+        with Held(self.group, like) as held:
             memories = self._memories(held, context, image_tokens, cache)
             q, output = held.linear(self.q), held.linear(self.output)
             q_norm = _normalizer(held, self.q_norm)

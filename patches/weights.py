@@ -37,22 +37,6 @@ class Group:
         return any(state["_v_signature"] is None and "_prefetch" not in state for state in self._dynamic_states)
 
 
-class Kept:
-    """Resident weights that stay pinned for a whole run. Asking the host for one takes as long as launching a kernel,
-    which matters when a block has only a few thousand tokens."""
-
-    def __init__(self) -> None:
-        self.linears: dict[Layer, Weight] = {}
-        self.norms: dict[Module, Norm] = {}
-        self.casts: list[Cast] = []
-
-    def release(self) -> None:
-        self.linears.clear()
-        self.norms.clear()
-        while self.casts:
-            comfy.ops.uncast_bias_weight(*self.casts.pop())
-
-
 class Held:
     """While this is open, the weights that it gave out stay valid.
 
@@ -61,8 +45,8 @@ class Held:
     Ask for each weight once: the host patches a fetched weight in place, every time that it is cast.
     """
 
-    def __init__(self, group: Group | None, like: Tensor, kept: Kept | None = None) -> None:
-        self.group, self.kept, self.device, self.dtype = group, kept, like.device, like.dtype
+    def __init__(self, group: Group | None, like: Tensor) -> None:
+        self.group, self.device, self.dtype = group, like.device, like.dtype
         self._queue: Any = None
         self._casts: list[Cast] = []
 
@@ -81,35 +65,10 @@ class Held:
         if self._queue is not None:
             comfy.model_prefetch.prefetch_queue_pop(self._queue, self.device, None)
 
-    def linear(self, layer: Layer) -> Weight:
-        if self.kept is None:
-            return self._linear(layer)
-        if (weight := self.kept.linears.get(layer)) is None:
-            weight = self._linear(layer)
-            if isinstance(weight, Int8Weight) and self._keep_cast(layer.module, self.kept):
-                self.kept.linears[layer] = weight
-        return weight
-
     def norm(self, module: Module) -> Norm:
-        if self.kept is None:
-            return self._cast(module, self.dtype)
-        if (norm := self.kept.norms.get(module)) is None:
-            norm = self._cast(module, self.dtype)
-            if self._keep_cast(module, self.kept):
-                self.kept.norms[module] = norm
-        return norm
+        return self._cast(module, self.dtype)
 
-    def _keep_cast(self, module: Module, kept: Kept) -> bool:
-        """Leaves the module's cast open if it pinned the weight, or found it on the card for good."""
-        if not self._casts or self._casts[-1][0] is not module:
-            return False
-        _, pinned_on, _ = self._casts[-1][3]
-        resident = pinned_on is not None if hasattr(module, "_v") else module.weight.device == self.device
-        if resident:
-            kept.casts.append(self._casts.pop())
-        return resident
-
-    def _linear(self, layer: Layer) -> Weight:
+    def linear(self, layer: Layer) -> Weight:
         module = layer.module
         if layer.int8_dtype is None:
             return self._dense(*self._cast(module, self.dtype))

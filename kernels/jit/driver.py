@@ -31,13 +31,18 @@ def _call(function: str, *arguments: object) -> None:
 
 
 class Context:
-    """A device's primary context, which torch uses too. It is current only inside `with`, on any thread."""
+    """A device's primary context, which torch uses too. Inside `with`, it is current on any thread."""
 
     def __init__(self, device_index: int) -> None:
         device, self._handle = c_int(), c_void_p()
         _call("cuInit", 0)
         _call("cuDeviceGet", byref(device), device_index)
         _call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
+
+    def is_current(self) -> bool:
+        current = c_void_p()
+        _call("cuCtxGetCurrent", byref(current))
+        return current.value == self._handle.value
 
     def __enter__(self) -> None:
         _call("cuCtxPushCurrent_v2", self._handle)
@@ -49,19 +54,25 @@ class Context:
 context = functools.cache(Context)
 
 
-def load_function(image: bytes, name: str, shared_bytes: int) -> c_void_p:
-    module, function = c_void_p(), c_void_p()
-    _call("cuModuleLoadData", byref(module), image)
-    _call("cuModuleGetFunction", byref(function), module, name.encode())
-    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-    return function
+class Function:
+    """A kernel that is loaded on one device."""
 
+    def __init__(self, device_index: int, image: bytes, name: str, shared_bytes: int) -> None:
+        self._context, module, self._handle = context(device_index), c_void_p(), c_void_p()
+        with self._context:
+            _call("cuModuleLoadData", byref(module), image)
+            _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
+            _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
-def launch(
-    function: c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, parameters: list[bytes]
-) -> None:
-    pointers = (c_char_p * len(parameters))(*parameters)
-    _call("cuLaunchKernel", function, *(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes, c_void_p(stream), pointers, None)
+    def launch(self, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, *parameters: bytes) -> None:
+        pointers = (c_char_p * len(parameters))(*parameters)
+        shape = (*grid, 1, 1)[:3]
+        arguments = self._handle, *shape, threads, 1, 1, shared_bytes, c_void_p(stream), pointers, None
+        if self._context.is_current():
+            _call("cuLaunchKernel", *arguments)
+        else:
+            with self._context:
+                _call("cuLaunchKernel", *arguments)
 
 
 def tensor_map(matrix: Tensor, box_rows: int) -> bytes:

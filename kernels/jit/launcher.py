@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Sequence
-from ctypes import c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,16 +16,27 @@ Field = Tensor | int | float | None
 
 
 @functools.cache
-def load(variant: Variant, device: torch.device) -> c_void_p:
+def load(variant: Variant, device: torch.device) -> driver.Function:
     image = build(variant, card_of(device).arch).image
-    with driver.context(device.index or 0):
-        return driver.load_function(image, variant.name, variant.shared_bytes)
+    return driver.Function(device.index or 0, image, variant.name, variant.shared_bytes)
 
 
 def pack(fields: Sequence[Field]) -> bytes:
     """A kernel's argument struct. Every field is 8 bytes: a pointer (null for None), an i64 or a double."""
-    layout = "".join("d" if isinstance(field, float) else "q" for field in fields)
-    return struct.pack(layout, *(f.data_ptr() if isinstance(f, Tensor) else 0 if f is None else f for f in fields))
+    layout, pointers, nulls = _layout(*map(type, fields))
+    values: list[Any] = list(fields)
+    for position in pointers:
+        values[position] = values[position].data_ptr()
+    for position in nulls:
+        values[position] = 0
+    return layout.pack(*values)
+
+
+@functools.cache
+def _layout(*kinds: type) -> tuple[struct.Struct, list[int], list[int]]:
+    layout = struct.Struct("".join("d" if issubclass(kind, float) else "q" for kind in kinds))
+    pointers = [position for position, kind in enumerate(kinds) if issubclass(kind, Tensor)]
+    return layout, pointers, [position for position, kind in enumerate(kinds) if kind is type(None)]
 
 
 def launch(
@@ -39,9 +50,8 @@ def launch(
     """A block of fewer `threads` than the variant allows gets its share of the shared memory."""
     if 0 in grid:
         return
-    function = load(variant, device)
     threads = threads or variant.threads
     shared_bytes = variant.shared_bytes * threads // variant.threads
-    stream = torch.cuda.current_stream(device).cuda_stream
-    with driver.context(device.index):
-        driver.launch(function, grid, threads, shared_bytes, stream, [pack(fields), *tensor_maps])
+    # What Inductor and Triton call; torch.cuda.current_stream takes as long as the launch.
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    load(variant, device).launch(grid, threads, shared_bytes, stream, pack(fields), *tensor_maps)

@@ -77,7 +77,7 @@ for round in range(150):
 
 
 def test_a_failed_build_gives_the_compilers_reason(cache):
-    with pytest.raises(jit.KernelError, match="gemm_hopper.cu"):
+    with pytest.raises(jit.KernelError, match="on gemm_hopper"):
         jit.build(gemm.variant(True, torch.float16), 86)
 
 

@@ -100,7 +100,7 @@ def test_a_captured_block_replays_right_after_its_input_changes(host, thyme, cau
 
 
 @pytest.mark.parametrize("mode", ["classic", pytest.param("dynamic", marks=pytest.mark.gpu)])
-def test_weights_that_are_kept_for_a_run_give_the_same_bits_as_offloaded_ones(host, thyme, causal, monkeypatch, mode):
+def test_resident_weights_give_the_same_bits_as_offloaded_ones(host, thyme, causal, monkeypatch, mode):
     import comfy.ops
 
     model, casts, cast = (
