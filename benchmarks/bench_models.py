@@ -36,7 +36,8 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
     return found | {
         "h3-long": partial(long_video.compare, bench, workloads["h3"]),
         "h3-12gib": partial(small_card.compare, bench, workloads["h3"]),
-        "causal": partial(causal.compare, bench, workloads["causal"]),
+        "causal": partial(causal.compare, bench, workloads["causal"], workloads["causal"].blocks),
+        "causal-deep": partial(causal.compare, bench, workloads["causal"], 3 if tiny else causal.FULL_DEPTH),
     }
 
 

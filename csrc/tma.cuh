@@ -32,13 +32,15 @@ struct Cursor {
 template <int STAGE_COUNT, int BLOCKS>
 struct Ring {
   using Place = Cursor<STAGE_COUNT>;
+  // For each reading warp of a block. A lone block's lanes also read a stage with plain loads, so each signs off itself.
+  static constexpr int ARRIVALS = BLOCKS == 1 ? 32 : BLOCKS;
   u64 full[STAGE_COUNT], empty[STAGE_COUNT];
 
   // For one thread, before a barrier.
   DEVICE void initialise(u32 reading_warps) {
     for (int i = 0; i < STAGE_COUNT; ++i) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(full + i)));
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(empty + i)), "r"(reading_warps * BLOCKS));
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(empty + i)), "r"(reading_warps * ARRIVALS));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -57,7 +59,7 @@ struct Ring {
   DEVICE void release(Place at) {
     const u32 barrier = shared_address(empty + at.stage), lane = threadIdx.x % 32;
     if constexpr (BLOCKS == 1) {
-      if (one_lane()) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
     } else if (lane < BLOCKS) {
       asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
                    "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(lane) : "memory");

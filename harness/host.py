@@ -44,6 +44,9 @@ def start() -> "Host":
     return host
 
 
+CAUSAL = {"config": json.dumps({"transformer": {"causal_ar": True}})}  # the metadata that makes Wan causal
+
+
 class Host:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -75,8 +78,7 @@ class Host:
     @torch.inference_mode()
     def load_causal(self, name: str, state: models.State) -> Model:
         """Loads a Wan text-to-video checkpoint as the causal model, which has the same weights."""
-        metadata = {"config": json.dumps({"transformer": {"causal_ar": True}})}
-        return self.nodes.UNETLoader().load_unet(self.put("diffusion_models", name, state, metadata), "default")[0]
+        return self.nodes.UNETLoader().load_unet(self.put("diffusion_models", name, state, CAUSAL), "default")[0]
 
     @torch.inference_mode()
     def with_lora(self, model: Model, name: str, state: models.State, strength: float = 1.0) -> Model:

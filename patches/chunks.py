@@ -10,7 +10,9 @@ MIB = 1 << 20
 KEY_BLOCK = 128  # K and V are quantised in blocks of this many tokens, which no chunk may split
 QUERY_TILES = 384  # a multiple of every attention kernel's query tile
 MOST_ROWS = 16384  # larger chunks are no faster
-OUTER_ROWS = 4096  # for the embedding and the head; fixed, because the host's kernels may round differently by size
+# The host's kernels may round differently by size, so the chunks that they get never depend on free memory.
+OUTER_ROWS = 4096  # for the embedding and the head
+CROSS_ROWS = 6144  # for cross-attention
 
 # What a chunk's tensors may take while K and V are held: a share of the stream's size, and at least so many bytes.
 _WORKSPACES = {"balanced": (0.8, 128 * MIB), "lowest": (0.3, 48 * MIB)}

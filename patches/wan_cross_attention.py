@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..kernels.linear.operands import Rows, Weight
 from .branch import Branch
+from .chunks import CROSS_ROWS, even_split
 from .run import Run
 from .settings import Module
 from .weights import Group, Held, Layer
@@ -16,8 +17,6 @@ from .weights import Group, Held, Layer
 KINDS = {host.WanT2VCrossAttention: "t2v_cross_attn", host.WanI2VCrossAttention: "i2v_cross_attn"}
 
 Memory = tuple[Tensor, Tensor]  # K and V, each [batch, tokens, width]
-
-_ROW_TENSORS = 5  # Q, its norm, one or two outputs, and the codes
 
 
 class CrossAttention:
@@ -40,7 +39,7 @@ class CrossAttention:
             q_norm = _normalizer(held, self.q_norm)
             for item, branch in enumerate(branches):
                 own = [(k, v) if len(k) == 1 else (k[item, None], v[item, None]) for k, v in memories]
-                for part in self.run.budget.chunks(branch.source, _ROW_TENSORS * like.shape[1] * like.element_size()):
+                for part in even_split(len(branch.source), CROSS_ROWS):
                     branch.write(part, Rows(self._attend(branch.read(part), q, q_norm, own)), output, self.run)
 
     def _attend(self, rows: Rows, weight: Weight, norm: Callable[[Tensor], Tensor], memories: list[Memory]) -> Tensor:

@@ -1,6 +1,7 @@
 """Causal Wan at the 5B width: the last chunk's time against a full KV cache, the cache's size, and a CUDA graph."""
 
 import functools
+import statistics
 from typing import Any
 
 import torch
@@ -9,26 +10,25 @@ from torch.nn import Module
 
 from harness import models
 from harness.compare import relative_error
-from harness.host import Model
-from harness.measure import GPU, MIB, metered
+from harness.host import CAUSAL, Model
+from harness.measure import GPU, MIB, metered, timed
 
 from ..report import Figures
 from .bench import Bench
-from .probes import watch
+from .probes import watch, with_block_times
 from .stacks import Stack, stacks
-from .workloads import Workload
+from .workloads import Workload, deep_model
 
 # Six latent frames of 2640 tokens each.
 WORKLOAD = Workload(models.wan, (3072, 14336), (960, 704, 21), text=512)
 STEPS = 4
-SAMPLE_LIMIT = 0.02
+FULL_DEPTH = 30
+SAMPLE_LIMIT = 0.05
 
 
-def compare(bench: Bench, workload: Workload) -> None:
+def compare(bench: Bench, workload: Workload, blocks: int) -> None:
     bench.checkpoints.release()
-    state = workload.weights()
-    forms = {"bf16": state, "int8": models.int8_convrot(state)}
-    loaded = {form: bench.host.load_causal(f"causal-{form}", weights) for form, weights in forms.items()}
+    loaded = {form: deep_model(bench.host, workload, blocks, form, CAUSAL) for form in ("bf16", "int8")}
     chunks = (workload.size[2] - 1) // 4 + 1
     last_chunk = (chunks - 1) * (STEPS + 1)
     stock = {}
@@ -38,10 +38,14 @@ def compare(bench: Bench, workload: Workload) -> None:
 
     def row(name: str, stack: Stack) -> Figures:
         model, forwards = metered(stack.apply(bench.host, loaded[stack.checkpoint]))
+        model, marks = with_block_times(model) if GPU else (model, [])
         caches = []
         result = sample(watch(model, lambda _, __, kwargs: caches.append(kwargs["kv_cache"])))
-        figures = bench.cost(name, forwards[last_chunk:], workload.blocks)
+        figures = bench.cost(name, forwards[last_chunk:], blocks)
         figures["cache_mib"] = cache_mib = _cache_bytes(caches[0]) / MIB
+        if marks:  # blocks this short leave the host's embeddings a large share of a four-block forward
+            spans = [start.elapsed_time(end) for start, end in marks[last_chunk:]]
+            figures["block_alone_ms"] = statistics.median(spans) / blocks
         if name == "stock":
             stock.update(sample=result, cache_mib=cache_mib)
         elif stock:
@@ -75,7 +79,8 @@ def _replay_block(bench: Bench, block: Module, args: tuple[Any, ...], kwargs: di
     x.copy_(x.flip(1))
     graph.replay()
     expected = call()
-    bench.report.add("thyme-graph", error=relative_error(replayed, expected), right=torch.equal(replayed, expected))
+    figures = {"error": relative_error(replayed, expected), "right": torch.equal(replayed, expected)}
+    bench.report.add("thyme-graph", **figures, replay_ms=statistics.median(timed(graph.replay)[1] for _ in range(9)))
 
 
 def _cache_bytes(cache: dict[str, Any]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import Event
 from torch.nn import Module
 
 from harness.host import Model
@@ -33,6 +34,25 @@ def watch(model: Model, before: Before, after: After | None = None, *, forward: 
     model = model.clone()
     model.add_wrapper_with_key("apply_model", "benchmarks.probes", wrapper)
     return model
+
+
+def with_block_times(model: Model) -> tuple[Model, list[tuple[Event, Event]]]:
+    """A clone of a Wan model that marks, in each forward, when the GPU reaches the first block and the head."""
+    marks: list[tuple[Event, Event]] = []
+
+    def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        network = executor.class_obj.diffusion_model
+        start, end = Event(enable_timing=True), Event(enable_timing=True)
+        marks.append((start, end))
+        with (
+            network.blocks[0].register_forward_pre_hook(lambda *_: start.record()),
+            network.head.register_forward_pre_hook(lambda *_: end.record()),
+        ):
+            return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper_with_key("apply_model", "benchmarks.block_times", wrapper)
+    return model, marks
 
 
 def sampled_rows(stream: Tensor) -> Tensor:

@@ -1,28 +1,22 @@
 """H3 with all its blocks, on a card that a ballast tensor leaves too small for the weights."""
 
-import re
-from dataclasses import replace
-
 import torch
 
-from harness import models
 from harness.compare import relative_error
-from harness.host import Host, Model
 from harness.measure import DEVICE, GPU, metered
 
 from ..report import Figures
 from .bench import Bench
 from .stacks import Stack
-from .workloads import Workload
+from .workloads import Workload, deep_model
 
 BLOCKS = 50
-DISTINCT_BLOCKS = 2
 CARD_BYTES = 12 << 30
 
 
 def compare(bench: Bench, workload: Workload) -> None:
     bench.checkpoints.release()
-    model = _deep_model(bench.host, workload)
+    model = deep_model(bench.host, workload, BLOCKS, "int8")
     bench.checkpoints.release()
     taken = max(0, torch.cuda.mem_get_info()[1] - CARD_BYTES) if GPU else 0
     ballast = torch.empty(taken, dtype=torch.uint8, device=DEVICE)
@@ -44,18 +38,3 @@ def compare(bench: Bench, workload: Workload) -> None:
 
     bench.each_stack("h3", ("kj-chunks", "thyme"), row)
     bench.checkpoints.release()
-
-
-def _deep_model(host: Host, workload: Workload) -> Model:
-    """Its blocks share a few blocks' bytes in the file, yet the host loads and moves the weights of each."""
-    import comfy.sd
-    import comfy.utils
-
-    file = host.put(
-        "diffusion_models", "deep", models.int8_convrot(replace(workload, blocks=DISTINCT_BLOCKS).weights())
-    )
-    state = comfy.utils.load_torch_file(str(host.base_directory / "models" / "diffusion_models" / file))
-    for name, tensor in list(state.items()):
-        if block := re.fullmatch(r"blocks\.(\d+)\.(.+)", name):
-            state |= {f"blocks.{index}.{block[2]}": tensor for index in range(int(block[1]), BLOCKS, DISTINCT_BLOCKS)}
-    return comfy.sd.load_diffusion_model_state_dict(state)

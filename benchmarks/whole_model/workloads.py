@@ -1,6 +1,7 @@
 """The standard models at their real width, with a few blocks of random weights, and the videos that they sample."""
 
 import gc
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -37,6 +38,25 @@ WORKLOADS = {
     "wan14b-720p": Workload(models.wan, (5120, 13824), (1280, 720, 81), text=512),
     "wan5b": Workload(models.wan_5b, (3072, 14336), (1280, 704, 121), text=512),
 }
+
+
+def deep_model(host: Host, workload: Workload, blocks: int, form: str, metadata: dict[str, str] | None = None) -> Model:
+    """Its blocks share a few blocks' bytes in the file, yet the host loads and moves the weights of each."""
+    import comfy.sd
+    import comfy.utils
+
+    distinct = 2
+    weights = replace(workload, blocks=distinct).weights()
+    file = host.put(
+        "diffusion_models",
+        f"deep-{workload.family}-{blocks}-{form}",
+        models.int8_convrot(weights) if form == "int8" else weights,
+    )
+    state = comfy.utils.load_torch_file(str(host.base_directory / "models" / "diffusion_models" / file))
+    for name, tensor in list(state.items()):
+        if block := re.fullmatch(r"blocks\.(\d+)\.(.+)", name):
+            state |= {f"blocks.{index}.{block[2]}": tensor for index in range(int(block[1]), blocks, distinct)}
+    return comfy.sd.load_diffusion_model_state_dict(state, metadata=metadata)
 
 
 class Checkpoints:

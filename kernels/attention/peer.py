@@ -3,6 +3,7 @@
 from abc import ABC
 
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..dispatch import Call
 from ..notices import notice
@@ -19,7 +20,9 @@ TOO_LARGE = "a tensor is too large for its 32-bit offsets"
 def attend_exactly(q: Tensor, k: Tensor, v: Tensor, scale: float, peer: str, cause: str) -> Tensor:
     """For a cause that shows only in the call itself, after dispatch."""
     notice(f"attention runs on exact, not on {peer} ({cause})")
-    return ExactAttention().attend(q, k, v, scale, "accurate")
+    # Not cuDNN: this may be a graph capture whose warm-up never came here, and cuDNN allocates on first use.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return ExactAttention().attend(q, k, v, scale, "accurate")
 
 
 def entered(x: Tensor, entry: Entry) -> Tensor:

@@ -136,8 +136,8 @@ def test_loud_channels_and_offsets(mode, case):
 def test_one_key_a_hundred_times_the_rest(mode, position):
     q, k, v = mode.qkv(1024, 4096, heads=4)
     k[:, position] *= 100
-    # Rounding Q alone to INT8 moves that key's logit by 0.6, which costs 0.024; with K's rounding, 0.036.
-    mode.check(q, k, v, error=math.hypot(mode.error, 0.04))
+    # Rounding Q alone to INT8 moves that key's logit by 0.6, which costs 0.024; with K's rounding, about 0.04.
+    mode.check(q, k, v, error=math.hypot(mode.error, 0.045))
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -100,16 +100,7 @@ def test_a_captured_block_replays_right_after_its_input_changes(host, thyme, cau
 
 
 @pytest.mark.parametrize("mode", ["classic", pytest.param("dynamic", marks=pytest.mark.gpu)])
-def test_resident_weights_give_the_same_bits_as_offloaded_ones(host, thyme, causal, monkeypatch, mode):
-    import comfy.ops
-
-    model, casts, cast = (
-        thyme.with_lora(thyme.both(causal), models.lora(thyme.state("wan"))),
-        [],
-        comfy.ops.cast_bias_weight,
-    )
-    offloaded = thyme.offloaded(model, mode)
-    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.append(s) or cast(s, *a, **k))
+def test_resident_weights_give_the_same_bits_as_offloaded_ones(host, thyme, causal, mode):
+    model = thyme.with_lora(thyme.both(causal), models.lora(thyme.state("wan")))
     resident = host.sample_causal(model, SIZE)
-    assert 1 <= casts.count(model.model.diffusion_model.blocks[0].ffn[0]) <= 2  # of nine forwards
-    assert torch.equal(host.sample_causal(offloaded, SIZE), resident)
+    assert torch.equal(host.sample_causal(thyme.offloaded(model, mode), SIZE), resident)

@@ -56,12 +56,12 @@ def test_chunk_sizes_never_change_the_result(thyme, chunk_rows, family):
     assert torch.equal(thyme.sample(thyme.attention(model, memory="lowest"), size=size), whole)
     for rows in (128, 256, 384):
         chunk_rows(rows)
-        # The host's softmax, in Wan's cross-attention, may round differently by the number of queries.
-        assert relative_error(thyme.sample(model, size=size), whole) <= (0 if family == "h3" else 1e-3)
+        assert torch.equal(thyme.sample(model, size=size), whole)
 
 
-def test_batch_1_then_2_then_a_new_resolution(thyme, chunk_rows):
+def test_batch_1_then_2_then_a_new_resolution(host, thyme, chunk_rows, monkeypatch):
     chunk_rows(128)
+    monkeypatch.setattr(host.module("patches.wan_cross_attention"), "CROSS_ROWS", 128)
     model = thyme.model("wan_i2v")
     patched = thyme.both(model)
     for options in ({}, {"batch": 2, "cfg": 1.5}, {"size": (80, 48, 9)}):

@@ -1,0 +1,60 @@
+"""Runs every kernel once on awkward sizes, for a checker to watch.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m benchmarks.sanitize
+
+Without torch's cache each tensor is an allocation of its own, so a step past its end is seen.
+"""
+
+from itertools import product
+
+import torch
+
+from comfy_thyme.kernels import attention, linear, prepare_kv, quantize_weight
+from comfy_thyme.kernels.attention import entry_kernel
+from comfy_thyme.kernels.attention.entry import Entry
+from comfy_thyme.kernels.linear.operands import Int8Weight, Modulation, Residual, Rows
+
+from .inputs import gaussian
+
+BACKENDS = ("thyme", "thyme-mma")
+
+
+def linears(dtype: torch.dtype) -> None:
+    x, table = gaussian(131, 768, dtype=dtype), gaussian(2, 768, dtype=dtype)
+    index = (torch.arange(131, device=x.device) % 2).int()
+    dense, stream = gaussian(264, 768, dtype=dtype), gaussian(131, 264, dtype=dtype)
+    plain = Int8Weight(*quantize_weight(dense))
+    full = Int8Weight(plain.codes, plain.scales, stream[0].clone(), linear.low_rank(dense[:4], dense[:, :4]))
+    residual = Residual(stream, gaussian(2, 264, dtype=dtype), index)
+    for backend in BACKENDS:
+        linear.apply(Rows(x, "gelu_tanh"), plain, backend=backend)
+        linear.apply(Rows(x.repeat(1, 2), "swiglu"), plain, backend=backend)
+        for norm in ("layer", "rms"):
+            rows = Rows(x, modulation=Modulation(norm, 1e-6, table, table, index))
+            linear.apply(rows, full, residual=residual, out=stream, backend=backend)
+
+
+def attentions(dtype: torch.dtype) -> None:
+    for backend, precision, dim in product(BACKENDS, ("fast", "accurate"), (64, 128)):
+        q, k, v = (gaussian(1, *size, dim, dtype=dtype) for size in ((200, 2), (1159, 1), (1159, 1)))
+        attention.attend(q, k, v, precision=precision, backend=backend)
+        kv = prepare_kv(k[:, :33].clone(), v[:, :33].clone(), precision=precision, backend=backend)
+        kv.write(k[:, :150].clone(), v[:, :150].clone(), 20)
+        attention.attend_prepared(gaussian(1, 129, 70, dim, dtype=dtype), kv)  # enough heads for full-sized blocks
+    x = gaussian(1, 33, 2, 128, dtype=dtype)
+    h3 = Entry(gaussian(128, dtype=dtype), rope=gaussian(1, 33, 48, 2, 2, dtype=dtype), split_half=True)
+    wan = Entry(gaussian(2, 128, dtype=dtype), rope=gaussian(1, 33, 64, 2, 2, dtype=torch.float32))
+    for entry in (h3, wan):
+        kv = prepare_kv(entry_kernel.norm_rope(x, entry), x, backend="thyme")
+        kv.fill(x, x, 33, entry)
+        kv.attend(x, 0.1, entry)
+        entry_kernel.sage_quantize(x, entry, 16, 64)
+        entry_kernel.sage_quantize(x, entry, 128, 128, x[:, 0].clone())
+
+
+if __name__ == "__main__":
+    for dtype in (torch.bfloat16, torch.float16):
+        linears(dtype)
+        attentions(dtype)
+    torch.cuda.synchronize()
+    print("every kernel ran")
