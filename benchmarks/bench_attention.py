@@ -4,6 +4,7 @@
 calls are whole. `thyme-sage` is Sage through our API. Errors are relative L2, against float32 on sampled queries.
 """
 
+import math
 import sys
 from functools import cache, partial
 from pathlib import Path
@@ -31,9 +32,11 @@ SHAPES = {  # heads, queries, keys
     "gaussian-200k": (4, 1024, 200_000),
     "loud-38k": (4, 1024, 37810),
     "loud-200k": (4, 1024, 200_000),
+    "one-large-key": (8, 1024, 4096),
 }
 HEAD_SIZE = 128
 LOUD_CHANNELS = [19, 34, 67, 82]
+LARGE_KEY_ERROR = 0.045  # any INT8 Q and K leave such a key's logit uncertain by nearly 1
 CAPTURED = ("dinov2", "smollm2")
 ERROR_LIMITS = {"thyme": 0.040, "thyme-accurate": 0.020, "thyme-mma": 0.020, "thyme-sage": 0.15}
 
@@ -44,7 +47,9 @@ def synthetic(report: Report, name: str, dtype: torch.dtype) -> None:
     if name.startswith("loud"):
         k[..., LOUD_CHANNELS] *= 20
         q *= 0.6
-    compare(report, q, k, v, prepared=name == "prepared")
+    if name == "one-large-key":
+        k[:, 7] *= 100
+    compare(report, q, k, v, prepared=name == "prepared", unavoidable=LARGE_KEY_ERROR * (name == "one-large-key"))
 
 
 def captured(report: Report, model: str, dtype: torch.dtype) -> None:
@@ -52,7 +57,7 @@ def captured(report: Report, model: str, dtype: torch.dtype) -> None:
     compare(report, *(tensors[f"{model}.{part}"].to(DEVICE, dtype) for part in "qkv"))
 
 
-def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = False) -> None:
+def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = False, unavoidable: float = 0) -> None:
     sampled = checked_rows(q.shape[1])
     expected = _exact(q[:, sampled], k, v)
     peers = attention_peers.installed()
@@ -66,7 +71,7 @@ def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = Fa
             return {"error": error}
         backend, precision = ours[name]
         ran = attention.choose(backend, q.device, q.dtype, q.shape[3], precision).name
-        return {"error": error, "right": error <= ERROR_LIMITS[name], "ran": ran}
+        return {"error": error, "right": error <= math.hypot(ERROR_LIMITS[name], unavoidable), "ran": ran}
 
     peers_k = k.clone()  # Sage 1 writes into K
     calls = {name: partial(peer, q, peers_k, v) for name, peer in peers.items()}

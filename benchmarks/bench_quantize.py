@@ -1,7 +1,8 @@
 """The ConvRot row quantiser, plain and with an activation, beside kitchen's fused one.
 
 `tb_s` counts the input read and the codes written. Codes and scales are compared, bit for bit, with kitchen's
-quantiser applied to PyTorch's activation.
+quantiser applied to PyTorch's activation. SwiGLU rounds less often than that, so it must instead be no further from
+the float32 result.
 """
 
 import sys
@@ -12,7 +13,8 @@ from comfy_kitchen.backends import cuda as kitchen
 
 from comfy_thyme.kernels import quantize_rows
 from comfy_thyme.kernels.linear.operands import GROUP, Quantized, Rows
-from harness.measure import GPU
+from comfy_thyme.kernels.linear.reference import rotate
+from harness.measure import GPU, relative_error
 
 from .contest import OURS, contest
 from .inputs import gaussian
@@ -26,6 +28,7 @@ SHAPES = {  # rows, input width, activation
     "plain-32760x13824": (32760, 13824, None),
     "swiglu-37810x28672": (37810, 28672, "swiglu"),
 }
+ROWS_CHECKED = 1024
 
 
 def compare(report: Report, rows: int, width: int, activation: str | None, dtype: torch.dtype) -> None:
@@ -40,7 +43,16 @@ def compare(report: Report, rows: int, width: int, activation: str | None, dtype
     else:
         codes, scales = quantize_rows(activated, backend="reference")
 
+    def error(result: Quantized) -> float:
+        codes, scales = (part[:ROWS_CHECKED] for part in result)
+        return relative_error(codes * scales, rotate(Rows(x[:ROWS_CHECKED].float(), activation).dense()))
+
     def check(name: str, result: Quantized) -> Figures:
+        if activation == "swiglu":
+            return {
+                "error": error(result),
+                "right": error(result) <= error((codes, scales)) if name == "thyme" else None,
+            }
         different = {
             "other_codes": (result[0] != codes).sum().item(),
             "other_scales": (result[1] != scales).sum().item(),

@@ -2,8 +2,9 @@
 // f is nothing, GELU, SwiGLU, or a norm with modulation; rotate is a Hadamard matrix on each 256 channels.
 //
 // A block takes a row, and keeps it in registers until its scale is known, so memory is read once. Half a warp takes
-// a group, 16 channels a lane: two radix-4 stages, a 16 x 16 transpose, and two more. Every sum and rounding is in
-// comfy-kitchen's order, and the activations round as PyTorch's do, so the codes match the unfused steps bit for bit.
+// a group, 16 channels a lane: two radix-4 stages, a 16 x 16 transpose, and two more.
+// Plain and with GELU, every sum and rounding is PyTorch's or comfy-kitchen's, so the codes match their unfused steps
+// bit for bit. SwiGLU and the norms stay in float32 and round once, which is closer to the exact result.
 #pragma once
 #include "common.cuh"
 
@@ -48,17 +49,40 @@ DEVICE float silu(float x) { return x * fast_reciprocal(1.f + fast_exp2(-1.44269
 template <class E, int ACTIVATION>
 DEVICE void activate8(uint4 input, uint4 up, float* v) {
   unpack8<E>(input, v);
-  if constexpr (ACTIVATION != NO_ACTIVATION) {
-    UNROLL for (int i = 0; i < 8; ++i) v[i] = ACTIVATION == GELU_TANH ? gelu_tanh(v[i]) : silu(v[i]);
+  if constexpr (ACTIVATION == GELU_TANH) {
+    UNROLL for (int i = 0; i < 8; ++i) v[i] = gelu_tanh(v[i]);
     round8<E>(v);
-  }
-  if constexpr (ACTIVATION == SWIGLU) {
+  } else if constexpr (ACTIVATION == SWIGLU) {
     float factors[8];
     unpack8<E>(up, factors);
-    UNROLL for (int i = 0; i < 8; ++i) v[i] *= factors[i];
-    round8<E>(v);
+    UNROLL for (int i = 0; i < 8; ++i) v[i] = silu(v[i]) * factors[i];
   }
 }
+
+// Divides a pair of values, still 16 times too large, by their row's scale. With AS_KITCHEN, the value, the scale and
+// the quotient are each rounded to 16 bits.
+template <class E, bool AS_KITCHEN>
+struct Divider {
+  float before, after;
+
+  DEVICE Divider(float scale, float peak) : before(1.f), after(fast_reciprocal(scale) * (1.f / 16)) {
+    if constexpr (AS_KITCHEN) {
+      // Where FP16 cannot hold the scale or the values, both move by the same power of two.
+      const bool out_of_range = E::IS_HALF && (scale < 1.f / (1 << 17) || peak > E::LARGEST);
+      const float shift = out_of_range ? __uint_as_float(0x7f000000u - (__float_as_uint(scale) & 0x7f800000u)) : 1.f;
+      const float gain = shift * (1.f / 16), inverse = fast_reciprocal(rounded(scale * shift, 0.f).x);
+      // BF16 has float32's range, so the gain can wait until after the rounding.
+      before = E::IS_HALF ? gain : 1.f, after = E::IS_HALF ? inverse : inverse * gain;
+    }
+  }
+
+  DEVICE float2 operator()(float a, float b) const {
+    const float2 values = rounded(a * before, b * before);
+    return rounded(values.x * after, values.y * after);
+  }
+
+  static DEVICE float2 rounded(float a, float b) { return AS_KITCHEN ? E::unpack(E::pack(a, b)) : float2{a, b}; }
+};
 
 // `columns[r]` is negative where a lane has no channels in round r; its values are zero there and stay so.
 template <class E, int NORM, int ROUNDS>
@@ -128,17 +152,11 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
   const float scale = max_or_nan(peak * (1.f / 127), SMALLEST_SCALE);
   if (threadIdx.x == 0) a.scales[blockIdx.x] = scale;
 
-  // Where FP16 cannot hold the scale or the values, both move by the same power of two.
-  const bool out_of_range = E::IS_HALF && (scale < 1.f / (1 << 17) || peak > E::LARGEST);
-  const float shift = out_of_range ? __uint_as_float(0x7f000000u - (__float_as_uint(scale) & 0x7f800000u)) : 1.f;
-  const float gain = shift * (1.f / 16), inverse = fast_reciprocal(E::unpack(E::pack(scale * shift, 0.f)).x);
+  const Divider<E, ACTIVATION != SWIGLU && NORM == NO_NORM> divide(scale, peak);
   u8* bytes = reinterpret_cast<u8*>(scratch);
   UNROLL for (int r = 0; r < ROUNDS; ++r) {
     UNROLL for (int i = 0; i < 16; i += 2) {
-      // BF16 has float32's range, so the gain can wait until after the rounding, and join the quotient.
-      const float before = E::IS_HALF ? gain : 1.f, after = E::IS_HALF ? inverse : inverse * gain;
-      const float2 value = E::unpack(E::pack(v[r][i] * before, v[r][i + 1] * before));
-      const float2 quotient = E::unpack(E::pack(value.x * after, value.y * after));
+      const float2 quotient = divide(v[r][i], v[r][i + 1]);
       const u32 codes = pack_s8(quotient.x, quotient.y, 0.f, 0.f);
       bytes[r * 256 + i * 16 + lane] = codes, bytes[r * 256 + i * 16 + 16 + lane] = codes >> 8;
     }

@@ -37,7 +37,8 @@ def _statistics(k: Tensor, v: Tensor, q: Tensor | None, out: Tensor) -> None:
     batch, _, heads, dim = k.shape
     fields: list[Field] = []
     for x in (k, v, q):
-        fields += [None, 0, 0, 0, 0] if x is None else [(rows := vectorizable(x)), *rows.stride()[:3], rows.shape[1]]
+        rows = None if x is None else vectorizable(x)
+        fields.extend((None, 0, 0, 0, 0) if rows is None else (rows, *rows.stride()[:3], rows.shape[1]))
     group = 1 if q is None else q.shape[2] // heads
     launch(variant(k.dtype, dim), k.device, (heads, batch), [*fields, group, out])
 

@@ -28,10 +28,9 @@ class Modulation:
     index: Tensor | None = None  # int32 [rows]: each row's table row. None means the first for all
 
     def apply(self, x: Tensor) -> Tensor:
-        """The result stays in float32, as it does inside the quantiser."""
         norm = F.layer_norm if self.norm == "layer" else F.rms_norm
         normed = norm(x.float(), x.shape[-1:], eps=self.eps)
-        return torch.addcmul(table_rows(self.shift, self.index), normed, table_rows(self.scale, self.index))
+        return torch.addcmul(table_rows(self.shift, self.index), normed, table_rows(self.scale, self.index)).to(x.dtype)
 
 
 class Rows:
@@ -50,7 +49,7 @@ class Rows:
     def dense(self) -> Tensor:
         """The unfused input, in x's dtype."""
         if self.modulation is not None:
-            return self.modulation.apply(self.x).to(self.x.dtype)
+            return self.modulation.apply(self.x)
         if self.activation == "gelu_tanh":
             return F.gelu(self.x, approximate="tanh")
         if self.activation == "swiglu":

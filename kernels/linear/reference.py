@@ -19,9 +19,9 @@ def rotate(x: Tensor) -> Tensor:
     return y.reshape(x.shape) * GROUP**-0.5
 
 
-def _quantize(x: Tensor, dtype: torch.dtype) -> Quantized:
-    """Rounds the value, the scale and the quotient to `dtype`, as comfy-kitchen does."""
-    rotated = rotate(x)
+def _quantize(x: Tensor) -> Quantized:
+    """Rounds the value, the scale and the quotient to x's dtype, as comfy-kitchen does."""
+    rotated, dtype = rotate(x), x.dtype
     peaks = rotated.abs().amax(1, keepdim=True)
     scales = (peaks * (1 / 127)).clamp(min=_SMALLEST_SCALE)
     divisors = scales
@@ -38,7 +38,9 @@ class ReferenceLinear(LinearBackend):
     name = "reference"
 
     def quantize(self, rows: Rows) -> Quantized:
-        return _quantize(rows.dense() if rows.modulation is None else rows.modulation.apply(rows.x), rows.x.dtype)
+        if rows.modulation is None and rows.activation != "swiglu":
+            return _quantize(rows.dense())
+        return _quantize(Rows(rows.x.float(), rows.activation, rows.modulation).dense())  # rounded only once
 
     def integer_product(self, codes: Tensor, weight_codes: Tensor) -> Tensor:
         total = codes.new_zeros(codes.shape[0], weight_codes.shape[0], dtype=torch.int32)
