@@ -28,6 +28,12 @@ class Call(NamedTuple):
     needs: tuple[str, ...] = ()  # anything beyond the plain operation, worded to fit "does not support ..."
 
 
+class Decision(NamedTuple):
+    chosen: str
+    passed_over: dict[str, str]  # why, for each backend that was tried first
+    fallback: str | None  # what the user must be told
+
+
 @dataclass(frozen=True)
 class Support:
     """What a backend can do. None allows anything."""
@@ -83,7 +89,9 @@ class Dispatcher(Generic[B]):
         self.operation = operation
         self.backends = {backend.name: backend for backend in backends}
         self.fallback = fallback
-        self._choices: dict[tuple[str, Call], str] = {}
+        # Only recent calls are in the cache that calls hit, so that knowing which were made costs them nothing.
+        self._choices: dict[tuple[str, Call], Decision] = {}
+        self._earlier: dict[tuple[str, Call], Decision] = {}
         _dispatchers[operation] = self
 
     def choose(self, requested: str, call: Call) -> B:
@@ -101,9 +109,21 @@ class Dispatcher(Generic[B]):
         raise self._unavailable(requested, causes)
 
     def chosen_name(self, requested: str, call: Call) -> str:
-        if (requested, call) not in self._choices:
-            self._choices[requested, call] = self._search(requested, call)
-        return self._choices[requested, call]
+        decision = self._choices.get((requested, call))
+        if decision is None:
+            decision = self._earlier.get((requested, call)) or self._search(requested, call)
+            self._choices[requested, call] = decision
+            if decision.fallback is not None:
+                notice(decision.fallback)
+        return decision.chosen
+
+    def recent(self, requested: str) -> dict[Call, Decision]:
+        """The calls that have asked for `requested` since `forget_recent`."""
+        return {call: decision for (asked, call), decision in self._choices.items() if asked == requested}
+
+    def forget_recent(self) -> None:
+        self._earlier |= self._choices
+        self._choices = {}
 
     def _candidates(self, requested: str) -> list[B]:
         if requested == "auto":
@@ -113,7 +133,7 @@ class Dispatcher(Generic[B]):
             raise ValueError(f"backend must be auto or one of {', '.join(self.backends)}, not {requested!r}")
         return named
 
-    def _search(self, requested: str, call: Call) -> str:
+    def _search(self, requested: str, call: Call) -> Decision:
         card = card_of(call.device)
         broken: dict[str, str] = {}
         declined: dict[str, str] = {}
@@ -137,9 +157,8 @@ class Dispatcher(Generic[B]):
         # A backend that was never meant for this card is no fallback, unless none was.
         meant = {name: cause for name, cause in broken.items() if not self.backends[name].support.rules_out_card(card)}
         causes = declined | meant or (broken if chosen == self.fallback else {})
-        if causes:
-            notice(f"{self.operation} runs on {chosen}, not on {_listed(causes)}")
-        return chosen
+        fallback = f"{self.operation} runs on {chosen}, not on {_listed(causes)}" if causes else None
+        return Decision(chosen, broken | declined, fallback)
 
     def _unavailable(self, requested: str, causes: dict[str, str]) -> BackendUnavailableError:
         return BackendUnavailableError(

@@ -24,11 +24,13 @@ from .formats import is_convrot
 from .lora import patches_on
 from .override import SLOT, Override
 from .probe import mismatched_forwards
+from .record import Recorder
 from .replacement import LinearForward, Replacement
 from .run import Run
 from .settings import Module, Options, Patcher, settings_of
 
 _ATTRIBUTE = "thyme_installation"
+_RECORDER = "thyme_recorder"
 
 
 class Installation:
@@ -120,16 +122,22 @@ def _fits(forward: Replacement) -> bool:
 
 def begin_sampling(model: Patcher) -> None:
     end_sampling(model)
+    recorder = Recorder(model)
     if comfy.model_management.in_training:
         notice("training runs ComfyUI's own forwards, as Thyme's have no gradients")
     else:
         setattr(model.model, _ATTRIBUTE, Installation(model))
+    recorder.watch_backends()
+    setattr(model.model, _RECORDER, recorder)
 
 
 def end_sampling(model: Patcher) -> None:
     installation = vars(model.model).pop(_ATTRIBUTE, None)
+    recorder = vars(model.model).pop(_RECORDER, None)
     if installation is not None:
         installation.remove()
+    if recorder is not None:
+        recorder.finish(installation)
 
 
 def around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -46,6 +46,10 @@ class WeightPatches:
             downs, ups = zip(*factors, strict=True)
             self.side_branch = linear.low_rank(torch.cat(downs).to(torch.float16), torch.cat(ups, 1).to(dtype))
 
+    def is_low_rank(self) -> bool:
+        """Whether a side branch stands for all of its patches."""
+        return all(_is_low_rank(patch, self.shape) for patch in self.patches)
+
     def release(self) -> None:
         self._placement = self.side_branch = None
 

@@ -31,6 +31,7 @@ class Replacement(Ours):
         self.kind = type(module).__name__
         self.bypassed = self.bypassed_modules()
         self.patched_inside = False
+        self.stepped_down = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = dict(zip(self.arguments, args, strict=False)) | kwargs
@@ -47,6 +48,7 @@ class Replacement(Ours):
         return self.host(*args, **kwargs)
 
     def report(self, cause: str) -> None:
+        self.stepped_down = True
         notice(f"{self.kind} runs ComfyUI's own {self.method}: {cause}")
 
     def bypassed_modules(self) -> list[Module]:
