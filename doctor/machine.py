@@ -51,7 +51,11 @@ class Machine:
 
 
 def examine() -> Machine:
-    versions = {
+    return Machine(versions(), [_examine_device(device) for device in _devices()])
+
+
+def versions() -> dict[str, str | None]:
+    return {
         "thyme": _own_version(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
@@ -61,7 +65,6 @@ def examine() -> Machine:
         "nvrtc": _nvrtc_version(),
         **{package: _installed_version(package) for package in _PACKAGES},
     }
-    return Machine(versions, [_examine_device(device) for device in _devices()])
 
 
 def _devices() -> list[torch.device]:

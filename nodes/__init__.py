@@ -4,9 +4,11 @@ from comfy_api.latest import ComfyExtension, io
 
 from .backend_selector import ThymeBackendSelector
 from .convrot_patch import ThymeConvRotPatch
+from .report import ThymeReport
 from .sage_patch import ThymeSagePatch
+from .save_checkpoint import ThymeSaveCheckpoint
 
 
 class ThymeExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ThymeSagePatch, ThymeConvRotPatch, ThymeBackendSelector]
+        return [ThymeSagePatch, ThymeConvRotPatch, ThymeBackendSelector, ThymeReport, ThymeSaveCheckpoint]

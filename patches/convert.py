@@ -16,7 +16,7 @@ from ..kernels.linear import quantize_weight
 from ..kernels.linear.operands import GROUP
 from .settings import Module, Patcher
 
-_FORMAT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": GROUP}).encode()
+FORMAT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": GROUP}).encode()
 
 # By source layer. It lasts as long as the source, so no change of LoRA or `keep_exact` converts a layer again.
 _int8_layers: "weakref.WeakKeyDictionary[Module, Module]" = weakref.WeakKeyDictionary()
@@ -40,6 +40,14 @@ def int8_layers(model: Patcher, sources: dict[str, Module]) -> dict[str, Module]
     return {path: _int8_layers[source] for path, source in sources.items()}
 
 
+def int8_layer_unkept(model: Patcher, path: str, source: Module) -> Module:
+    """The same layer as `int8_layers` gives, without keeping a new one in RAM."""
+    if source in _int8_layers:
+        return _int8_layers[source]
+    comfy.model_management.free_memory(8 * source.weight.numel(), model.load_device)
+    return _converted(model, path, source)
+
+
 def _converted(model: Patcher, path: str, source: Module) -> Module:
     weight = _unpatched(model, path, source, "weight").to(model.load_device)
     if isinstance(weight, QuantizedTensor):
@@ -49,7 +57,7 @@ def _converted(model: Patcher, path: str, source: Module) -> Module:
     state = {
         "weight": codes.to(model.offload_device),
         "weight_scale": scales.to(model.offload_device),
-        "comfy_quant": torch.tensor(list(_FORMAT), dtype=torch.uint8),
+        "comfy_quant": torch.tensor(list(FORMAT), dtype=torch.uint8),
     }
     if source.bias is not None:
         state["bias"] = _unpatched(model, path, source, "bias")

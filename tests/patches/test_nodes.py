@@ -11,6 +11,8 @@ NODES = {
         "attention": ["auto", "thyme", "sage", "kitchen", "exact", "reference"],
         "linear": ["auto", "thyme", "kitchen", "reference"],
     },
+    "ThymeReport": {"passthrough": None},
+    "ThymeSaveCheckpoint": {"filename_prefix": None},
 }
 SAMPLE_ERROR = 0.015
 
@@ -21,7 +23,7 @@ def test_a_node_has_its_public_inputs_and_explains_itself(host, node_id):
     model, *others = schema.inputs
     assert (schema.category, model.id) == ("Thyme", "model")
     assert {other.id: getattr(other, "options", None) for other in others} == NODES[node_id]
-    assert all(other.default is not None for other in others)
+    assert all(other.optional or other.default is not None for other in others)
     assert schema.search_aliases
     help_page = (ROOT / "web" / "docs" / f"{node_id}.md").read_text(encoding="utf-8")
     assert all(each.tooltip and f"`{each.id}`" in help_page for each in schema.inputs)

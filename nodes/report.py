@@ -1,0 +1,43 @@
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from ..patches.report import report_on
+
+
+class ThymeReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        anything = io.MatchType.Template("passthrough")
+        return io.Schema(
+            node_id="ThymeReport",
+            display_name="Thyme Report",
+            category="Thyme",
+            description="Shows what ran when the model was last sampled, and why. The text is fit for a bug report.",
+            search_aliases=["diagnostics", "debug", "bug report", "fallbacks", "which attention", "int8 status"],
+            inputs=[
+                io.Model.Input("model", tooltip="The model that the sampler gets."),
+                io.MatchType.Input(
+                    "passthrough",
+                    anything,
+                    optional=True,
+                    tooltip="The sampler's output, or anything made from it, so that the report comes after sampling.",
+                ),
+            ],
+            outputs=[
+                io.MatchType.Output(anything, display_name="passthrough", tooltip="The same value, unchanged."),
+                io.String.Output(display_name="text", tooltip="The report, with no folder names in it."),
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> float:
+        # Without a passthrough, no input changes when the model is sampled again.
+        # The NaN must be a new object: the host's cache takes math.nan as equal to itself.
+        return 0.0 if "passthrough" in inputs else float("nan")
+
+    @classmethod
+    def execute(cls, model: Any, passthrough: Any = None) -> io.NodeOutput:
+        text = report_on(model)
+        return io.NodeOutput(passthrough, text, ui=ui.PreviewText(text))
