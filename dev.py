@@ -71,9 +71,9 @@ def find_comfyui() -> Path:
 
 
 def host_requirements(comfyui: Path) -> list[str]:
-    """ComfyUI's requirements at its own pins, less the comfyui-* packages: its web pages, which are large."""
+    """ComfyUI's requirements at its own pins, less its templates and help pages, which are large."""
     lines = (line.partition("#")[0].strip() for line in (comfyui / "requirements.txt").read_text("utf-8").splitlines())
-    return [line for line in lines if line and not line.startswith("comfyui-")]
+    return [line for line in lines if line and not line.startswith(("comfyui-workflow-", "comfyui-embedded-"))]
 
 
 def set_up() -> Path:

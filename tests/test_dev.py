@@ -31,10 +31,11 @@ def test_an_archive_with_another_checksum_leaves_nothing(archive, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_hosts_pins_are_kept_and_its_web_pages_left_out(host):
+def test_the_hosts_pins_are_kept_and_its_templates_left_out(host):
     requirements = dev.host_requirements(host.path)
     assert any(line.startswith("comfy-kitchen==") for line in requirements)
-    assert not any("frontend" in line or "#" in line for line in requirements)
+    assert any(line.startswith("comfyui-frontend-package==") for line in requirements)
+    assert not any("templates" in line or "#" in line for line in requirements)
 
 
 def test_a_wrong_comfyui_path_is_named(tmp_path, monkeypatch):

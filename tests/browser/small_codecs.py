@@ -1,0 +1,66 @@
+"""A node file: loaders of small random text encoders and VAEs, as ComfyUI builds the real ones only at full size."""
+
+import zlib
+
+import torch
+import torch.nn.functional as F
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+class TextEncoder:
+    def __init__(self, width):
+        self.width = width
+
+    def tokenize(self, text, **_):
+        return [zlib.crc32(word.encode()) for word in text.split()[:16]] or [0]
+
+    def encode_from_tokens_scheduled(self, tokens):
+        return [[torch.stack([noise(self.width, seed=token) for token in tokens])[None], {}]]
+
+
+class VideoVae:
+    def __init__(self, channels, stride):
+        self.colours, self.stride = noise(channels, 3) * channels**-0.5, stride
+
+    def encode(self, images):
+        pooled = F.avg_pool2d(images.movedim(-1, 1), self.stride)
+        return torch.einsum("tkhw,ck->cthw", pooled, self.colours)[None]
+
+    def decode(self, latent):
+        enlarged = F.interpolate(latent.float(), scale_factor=(1, self.stride, self.stride))
+        return (enlarged.movedim(1, -1) @ self.colours).sigmoid()
+
+
+class AudioVae:
+    audio_sample_rate = 32000
+
+    def decode(self, latent):
+        return torch.einsum("bcst,cn->btns", latent.float(), noise(32, 800)).flatten(1, 2)
+
+
+CODECS = {
+    "umt5_xxl_fp8_e4m3fn_scaled.safetensors": TextEncoder(4096),
+    "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors": TextEncoder(64),
+    "wan_2.1_vae.safetensors": VideoVae(16, 8),
+    "wan2.2_vae.safetensors": VideoVae(48, 16),
+    "minimax_h3_video_vae_fp16.safetensors": VideoVae(24, 16),
+    "minimax_h3_audio_vae_fp32.safetensors": AudioVae(),
+}
+
+
+class SmallCodec:
+    RETURN_TYPES = ("*",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls):  # noqa: N802
+        return {"required": {"name": (list(CODECS),)}}
+
+    def load(self, name):
+        return (CODECS[name],)
+
+
+NODE_CLASS_MAPPINGS = {"SmallCodec": SmallCodec}

@@ -1,0 +1,128 @@
+import itertools
+import json
+from urllib.parse import quote
+
+import av
+import pytest
+
+from harness import ROOT
+from harness.server import PACK_FOLDER
+
+SAVING = "Convert and save an INT8 checkpoint"
+# The kinds of stream in the saved video, and lines that each report must have.
+SAMPLING = {
+    "Wan 2.2 14B text to video with LoRAs": (["video"], ["20 INT8", "20 as a 16-bit side branch"]),
+    "Wan 2.2 5B image to video": (["video"], ["20 INT8"]),
+    "MiniMax H3 text to video with audio": (["video", "audio"], ["8 INT8"]),
+}
+EXAMPLES = [SAVING, *SAMPLING]
+
+TEXT_BOX = 'widgets?.find((widget) => widget.name === "thyme_text")'
+RUN = """() => new Promise((resolve, reject) => {
+    app.api.addEventListener("execution_success", () => resolve(), { once: true });
+    app.api.addEventListener("execution_error", ({ detail }) => reject(Error(JSON.stringify(detail))), { once: true });
+    app.queuePrompt(0).then(() => {
+        if (Object.keys(app.lastNodeErrors ?? {}).length) reject(Error(JSON.stringify(app.lastNodeErrors)));
+    });
+    setTimeout(() => reject(Error("The workflow did not finish")), 120000);
+})"""
+
+
+def read(name):
+    return json.loads((ROOT / "workflows" / f"{name}.json").read_text("utf-8"))
+
+
+def open_template(page, name):
+    workflow = page.request.get(quote(f"/api/workflow_templates/{PACK_FOLDER}/{name}.json")).json()
+    page.evaluate(
+        "async ([workflow, name]) => { await app.loadGraphData(workflow, true, true, name) }", [workflow, name]
+    )
+    return workflow
+
+
+def shown_texts(page):
+    """What the page shows in each of Thyme's nodes, once it is scrolled into view."""
+    texts = []
+    for node in page.evaluate(f"app.graph.nodes.filter((node) => node.{TEXT_BOX}).map((node) => node.id)"):
+        page.evaluate("(id) => app.canvas.centerOnNode(app.graph.getNodeById(id))", node)
+        box = page.evaluate_handle(f"(id) => app.graph.getNodeById(id).{TEXT_BOX}.element", node).as_element()
+        page.wait_for_function("(box) => box.checkVisibility()", arg=box)
+        texts.append(box.input_value())
+    return texts
+
+
+def overlap(first, second):
+    title = 30  # drawn above a node's position
+    return all(
+        a["pos"][axis] - title * axis < b["pos"][axis] + b["size"][axis]
+        for axis in (0, 1)
+        for a, b in ((first, second), (second, first))
+    )
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_loader_links_to_its_file_and_the_note_lists_them(name):
+    nodes = read(name)["nodes"]
+    (note,) = (node["widgets_values"][0] for node in nodes if node["type"] == "MarkdownNote")
+    loaders = [node for node in nodes if "Loader" in node["type"]]
+    assert loaders
+    for loader in loaders:
+        (model,) = loader["properties"]["models"]
+        assert model["name"] == loader["widgets_values"][0]
+        assert model["url"].endswith(f"/{model['directory']}/{model['name']}")
+        assert model["url"] in note
+
+
+def test_the_examples_are_among_the_templates_and_the_help_is_served(page):
+    assert set(EXAMPLES) <= set(page.request.get("/api/workflow_templates").json()[PACK_FOLDER])
+    assert page.request.get(quote(f"/extensions/{PACK_FOLDER}/docs/ThymeReport.md")).text().startswith("# Thyme Report")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_opens_whole_and_tidy(page, name):
+    workflow = open_template(page, name)
+    opened = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
+    known = page.evaluate("Object.keys(LiteGraph.registered_node_types)")
+    assert {node["type"] for node in workflow["nodes"]} <= set(known)
+    assert sorted(link[:5] for link in opened["links"]) == sorted(link[:5] for link in workflow["links"])
+    assert not [(a["id"], b["id"]) for a, b in itertools.combinations(opened["nodes"], 2) if overlap(a, b)]
+    assert page.get_by_role("dialog").count() == 0
+
+
+@pytest.mark.parametrize("name", SAMPLING)
+def test_an_example_makes_a_video_and_shows_its_report(page, base, name):
+    streams, lines = SAMPLING[name]
+    workflow = open_template(page, name)
+    before = set(base.glob("output/video/*"))
+    page.evaluate(RUN)
+    (video,) = set(base.glob("output/video/*")) - before
+    with av.open(video) as container:
+        assert [stream.type for stream in container.streams] == streams
+    reports = shown_texts(page)
+    assert len(reports) == sum(node["type"] == "ThymeReport" for node in workflow["nodes"])
+    assert all(line in report for report in reports for line in ["2 fused", *lines])
+    assert "2 fused" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
+
+
+def test_the_saved_model_is_offered_by_the_loader_and_its_name_stays_text(page):
+    open_template(page, SAVING)
+    page.evaluate("""app.graph.findNodesByType("ThymeSaveCheckpoint")[0].widgets[0].value += "&lt;'" """)
+    page.evaluate(RUN)
+    file = "wan2.2_ti2v_5B_int8_convrot&lt;'_00001_.safetensors"
+    (text,) = shown_texts(page)
+    assert f"Saved diffusion_models/{file}" in text
+    loader = page.request.get("/api/object_info/UNETLoader").json()["UNETLoader"]
+    assert file in loader["input"]["required"]["unet_name"][0]
+
+
+def test_a_report_without_passthrough_is_made_anew_for_each_run(page):
+    open_template(page, "Wan 2.2 5B image to video")
+    page.evaluate("""app.graph.findNodesByType("ThymeReport")[0].disconnectInput(1)""")
+    for _ in range(2):
+        page.evaluate(RUN)
+    report = page.evaluate("""String(app.graph.findNodesByType("ThymeReport")[0].id)""")
+    (latest,) = page.request.get("/api/history?max_items=1").json().values()
+    cached = dict(latest["status"]["messages"])["execution_cached"]["nodes"]
+    assert cached
+    assert report not in cached
+    assert "2 fused" in shown_texts(page)[0]
