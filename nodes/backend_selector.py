@@ -3,6 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import patches
+from .sockets import model_input, model_output
 
 
 class ThymeBackendSelector(io.ComfyNode):
@@ -15,7 +16,7 @@ class ThymeBackendSelector(io.ComfyNode):
             description="Chooses the kernels that Thyme's patches run on. Without this node both are auto.",
             search_aliases=["attention backend", "sage attention", "comfy kitchen", "kernel"],
             inputs=[
-                io.Model.Input("model", tooltip="The model, before or after Thyme's patches."),
+                model_input("The model, before or after Thyme's patches."),
                 io.Combo.Input(
                     "attention",
                     options=["auto", "thyme", "sage", "kitchen", "exact", "reference"],
@@ -31,7 +32,7 @@ class ThymeBackendSelector(io.ComfyNode):
                     "reference is Thyme's arithmetic in plain PyTorch, and very slow.",
                 ),
             ],
-            outputs=[io.Model.Output(tooltip="A copy that carries the choice.")],
+            outputs=[model_output("A copy that carries the choice.")],
         )
 
     @classmethod

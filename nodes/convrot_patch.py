@@ -3,6 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import patches
+from .sockets import model_input, model_output
 
 
 class ThymeConvRotPatch(io.ComfyNode):
@@ -15,7 +16,7 @@ class ThymeConvRotPatch(io.ComfyNode):
             description="Runs the blocks' linear layers in rotated INT8. A 16-bit or FP8 model is converted once.",
             search_aliases=["convrot", "int8", "w8a8", "quantize model", "chunk feed forward", "speed up", "low vram"],
             inputs=[
-                io.Model.Input("model", tooltip="A Wan or MiniMax H3 model. LoRAs may come before or after this node."),
+                model_input("A Wan, WanVideoWrapper or MiniMax H3 model. LoRAs may come before or after this node."),
                 io.String.Input(
                     "keep_exact",
                     default="",
@@ -26,7 +27,7 @@ class ThymeConvRotPatch(io.ComfyNode):
                     advanced=True,
                 ),
             ],
-            outputs=[io.Model.Output(tooltip="A patched copy. The input model is unchanged.")],
+            outputs=[model_output("A patched copy. The input model is unchanged.")],
         )
 
     @classmethod

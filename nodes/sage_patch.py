@@ -3,6 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import patches
+from .sockets import model_input, model_output
 
 
 class ThymeSagePatch(io.ComfyNode):
@@ -15,7 +16,7 @@ class ThymeSagePatch(io.ComfyNode):
             description="Runs self-attention in 8 bits, a chunk at a time. SageAttention need not be installed.",
             search_aliases=["sage attention", "sageattention", "int8 attention", "speed up", "low vram"],
             inputs=[
-                io.Model.Input("model", tooltip="Any model. Wan and MiniMax H3 also save memory."),
+                model_input("Any model, WanVideoWrapper's too. ComfyUI's Wan and MiniMax H3 also save memory."),
                 io.Combo.Input(
                     "precision",
                     options=list(patches.PRECISIONS),
@@ -29,7 +30,7 @@ class ThymeSagePatch(io.ComfyNode):
                     tooltip="lowest works in smaller chunks: a little slower, with the smallest peak.",
                 ),
             ],
-            outputs=[io.Model.Output(tooltip="A patched copy. The input model is unchanged.")],
+            outputs=[model_output("A patched copy. The input model is unchanged.")],
         )
 
     @classmethod

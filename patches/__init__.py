@@ -4,12 +4,13 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ..kernels import attention, linear
 from ..kernels.attention.backend import PRECISIONS
 from ..kernels.tensors import check_choice
-from . import install, patcher
+from . import install, patcher, wrapper
 from .chunks import MEMORY_MODES
 from .families import family_of
 from .layer_patterns import matching_layers
@@ -20,12 +21,16 @@ __all__ = ["MEMORY_MODES", "PRECISIONS", "patch_attention", "patch_linears", "se
 
 
 def patch_attention(model: Patcher, precision: str, memory: str) -> Patcher:
+    _check_model(model)
     check_choice("precision", precision, PRECISIONS)
     check_choice("memory", memory, MEMORY_MODES)
     return _clone_with(model, precision=precision, memory=memory)
 
 
 def patch_linears(model: Patcher, keep_exact: str) -> Patcher:
+    _check_model(model)
+    if wrapper.owns(model):
+        return wrapper.patch_linears(model, keep_exact)
     network = model.model.diffusion_model
     family = family_of(network)
     if family is None:
@@ -49,12 +54,21 @@ def patch_linears(model: Patcher, keep_exact: str) -> Patcher:
 
 
 def select_backends(model: Patcher, attention_backend: str, linear_backend: str) -> Patcher:
+    _check_model(model)
     attention.dispatcher.require(attention_backend, model.load_device)
     linear.dispatcher.require(linear_backend, model.load_device)
     return _clone_with(model, attention_backend=attention_backend, linear_backend=linear_backend)
 
 
+def _check_model(model: object) -> None:
+    """The server does not check what is linked to a socket that takes several types."""
+    if not isinstance(model, ModelPatcher):
+        raise TypeError(f"model must be a MODEL or a WANVIDEOMODEL, not a {type(model).__name__}")
+
+
 def _clone_with(model: Patcher, **changes: Any) -> Patcher:
+    if wrapper.owns(model):
+        return wrapper.clone_with(model, **changes)
     clone = model.clone()
     clone.set_attachments(KEY, replace(settings_of(model), **changes))
     _once(clone.wrappers, WrappersMP.PREPARE_SAMPLING, with_lower_estimate)

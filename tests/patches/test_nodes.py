@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import torch
 
@@ -25,6 +27,35 @@ def test_a_node_has_its_public_inputs_and_explains_itself(host, node_id):
     assert schema.search_aliases
     help_page = (ROOT / "web" / "docs" / f"{node_id}.md").read_text(encoding="utf-8")
     assert all(each.tooltip and f"`{each.id}`" in help_page for each in schema.inputs)
+
+
+@pytest.mark.parametrize("node_id", NODES)
+def test_a_node_takes_either_kind_of_model_and_nothing_else(host, node_id):
+    schema = host.nodes.NODE_CLASS_MAPPINGS[node_id].define_schema()
+    template = schema.inputs[0].template
+    assert template.as_dict()["allowed_types"] == "MODEL,WANVIDEOMODEL"
+    assert schema.outputs[0].template is template
+    with pytest.raises(TypeError, match="MODEL or a WANVIDEOMODEL, not a dict"):
+        host.node(node_id, {"samples": None})
+
+
+def test_an_api_workflow_with_comfyuis_model_validates(host):
+    import execution
+
+    nothing = {"nothing": torch.zeros(1)}
+    checkpoint, lora = host.put("diffusion_models", "validated", nothing), host.put("loras", "validated", nothing)
+    chain = {
+        "ThymeBackendSelector": {"attention": "auto", "linear": "auto"},
+        "ThymeConvRotPatch": {"keep_exact": ""},
+        "ThymeSagePatch": {"precision": "fast", "memory": "balanced"},
+        "LoraLoaderModelOnly": {"lora_name": lora, "strength_model": 1.0},
+    }
+    prompt = {"0": {"class_type": "UNETLoader", "inputs": {"unet_name": checkpoint, "weight_dtype": "default"}}}
+    for index, (node_id, inputs) in enumerate(chain.items()):
+        prompt[str(index + 1)] = {"class_type": node_id, "inputs": inputs | {"model": [str(index), 0]}}
+    validated = {}
+    asyncio.run(execution.validate_inputs("prompt", prompt, str(len(chain)), validated))
+    assert {node: result[:2] for node, result in validated.items()} == {node: (True, []) for node in prompt}
 
 
 @pytest.mark.parametrize("form", ["plain", "int8"])

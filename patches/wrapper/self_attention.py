@@ -1,0 +1,54 @@
+"""INT8 self-attention. The wrapper's own forwards still run, with ours as the `attention` that they call."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels import attention
+from ...kernels.notices import notice
+from ..settings import Module
+
+_FORWARDS = ("forward", "forward_ip", "forward_multitalk", "forward_split")
+_DENSE_MODES = ("sdpa", "comfy", "sageattn", "sageattn_compiled", "flash_attn_2", "flash_attn_3")
+_KNOWN_OPTIONS = ("k_lens", "attention_mode", "heads", "frame_tokens", "transformer_options")
+
+
+def patch_self_attention(module: Module, backend: str, precision: str) -> None:
+    if module.attention_mode not in _DENSE_MODES:
+        notice(f"attention stays WanVideoWrapper's own: its loader's attention_mode is {module.attention_mode}")
+        return
+    for method in _FORWARDS:
+        theirs = getattr(type(module), method)
+        ours = _calling(theirs, functools.partial(_attend, theirs.__globals__["attention"], backend, precision))
+        setattr(module, method, functools.partial(_forward, module, theirs, ours))
+
+
+def _calling(function: FunctionType, attend: Callable[..., Tensor]) -> FunctionType:
+    """The same code with another `attention` in scope, so that every other model keeps the wrapper's."""
+    scope = function.__globals__ | {"attention": attend}
+    del scope["__name__"]  # by which torch.compile would find the wrapper's scope instead
+    return FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+
+
+def _forward(module: Module, theirs: FunctionType, ours: FunctionType, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("attention_mode_override") is None:
+        return ours(module, *args, **kwargs)
+    notice("attention stays WanVideoWrapper's own in the steps and blocks that its attention mode override names")
+    return theirs(module, *args, **kwargs)
+
+
+def _attend(
+    theirs: Callable[..., Tensor], backend: str, precision: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+) -> Tensor:
+    if any(name not in _KNOWN_OPTIONS for name in options):
+        notice("attention with an argument that Thyme does not know runs on WanVideoWrapper's own")
+    elif "flash" in options["attention_mode"] and int(options["k_lens"].min()) < k.shape[1]:
+        notice("attention that leaves out padded keys runs on WanVideoWrapper's own")  # only its flash modes do
+    elif attention.choose(backend, v.device, v.dtype, v.shape[3], precision).name != "exact":
+        with torch.autocast(v.device.type, enabled=False):
+            return attention.attend(q.to(v.dtype), k.to(v.dtype), v, precision=precision, backend=backend)
+    return theirs(q, k, v, **options)
