@@ -14,7 +14,8 @@ from comfy_kitchen.backends import cuda as kitchen
 from comfy_thyme.kernels import quantize_rows
 from comfy_thyme.kernels.linear.operands import GROUP, Quantized, Rows
 from comfy_thyme.kernels.linear.reference import rotate
-from harness.measure import GPU, relative_error
+from harness.compare import relative_error
+from harness.measure import GPU
 
 from .contest import OURS, contest
 from .inputs import gaussian

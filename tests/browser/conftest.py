@@ -41,6 +41,8 @@ def base(tmp_path_factory):
         pytest.skip("needs Chromium, as `chromium` on PATH")
     base = tmp_path_factory.mktemp("comfyui")
     for workflow in (ROOT / "workflows").glob("*.json"):
+        if "WanVideoWrapper" in workflow.name:  # needs that pack: see tests/wrapper
+            continue
         for node in json.loads(workflow.read_text("utf-8"))["nodes"]:
             for model in node["properties"].get("models", []):
                 path = base / "models" / model["directory"] / model["name"]

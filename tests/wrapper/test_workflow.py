@@ -10,7 +10,7 @@ def test_the_example_workflow_validates_against_the_real_nodes(wrapper, host):
     import execution
 
     assert asyncio.run(host.nodes.load_custom_node(str(host.path / "comfy_extras" / "nodes_video.py")))
-    workflow = json.loads((ROOT / "workflows" / "wan_video_wrapper.json").read_text(encoding="utf-8"))
+    workflow = json.loads((ROOT / "workflows" / "Wan 2.1 14B in WanVideoWrapper.json").read_text(encoding="utf-8"))
     sources = {link: [str(node), slot] for link, node, slot, *_ in workflow["links"]}
     prompt = {}
     for node in workflow["nodes"]:
