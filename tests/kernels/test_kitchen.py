@@ -134,7 +134,7 @@ def test_modulation_low_rank_gate_and_residual(device, dtype):
     weight, codes, scales = layer(64, 512, device)
     down, up, stream, gate = randn(8, 512) / 22, randn(64, 8) / 3, randn(40, 64), randn(2, 64)
     merged = weight + up.float() @ down.float()
-    expected = stream + gate[index] * (modulation.apply(x) @ merged.T)
+    expected = stream + gate[index] * (modulation.apply(x).float() @ merged.T)
     quantized = Int8Weight(codes, scales, None, linear.low_rank(down, up))
     rows, residual = Rows(x, None, modulation), Residual(stream, gate, index)
     assert linear.apply(rows, quantized, residual=residual, out=stream, backend="kitchen") is stream
