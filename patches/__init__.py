@@ -74,6 +74,7 @@ def _clone_with(model: Patcher, **changes: Any) -> Patcher:
     _once(clone.wrappers, WrappersMP.PREPARE_SAMPLING, with_lower_estimate)
     _once(clone.callbacks, CallbacksMP.ON_PRE_RUN, install.begin_sampling)
     _once(clone.wrappers, WrappersMP.APPLY_MODEL, install.around_forward)
+    _once(clone.wrappers, WrappersMP.CALC_COND_BATCH, install.around_prediction)
     _once(clone.callbacks, CallbacksMP.ON_CLEANUP, install.end_sampling)
     return clone
 

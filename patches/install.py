@@ -16,6 +16,7 @@ import torch
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 
 from ..kernels.notices import notice
+from . import not_finite
 from .chunks import Budget
 from .families import family_of, uncompiled
 from .family import Family
@@ -152,6 +153,15 @@ def around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
     fixed_sizes = installation.is_compiled and installation.forwards
     with torch._dynamo.config.patch(automatic_dynamic_shapes=False) if fixed_sizes else contextlib.nullcontext():
         return executor(x, t, concat, context, control, options, *rest, **kwargs)
+
+
+def around_prediction(executor: Any, model: Module, *args: Any) -> Any:
+    """Outside the forward, so that waiting for the result costs once a step and breaks no captured graph."""
+    predictions = executor(model, *args)
+    installation = vars(model).get(_ATTRIBUTE)
+    if installation is not None and not all(map(not_finite.is_finite, predictions)):
+        not_finite.stop(installation, lambda: executor(model, *args))
+    return predictions
 
 
 def _with_override(options: Options, run: Run) -> Options:

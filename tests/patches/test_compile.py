@@ -91,3 +91,10 @@ def test_a_new_resolution_gets_a_graph_with_fixed_sizes(host, thyme, graphs, unt
     assert graphs
     assert not any("SymInt" in graph.code for graph in graphs)
     assert untraced_linears == []
+
+
+def test_a_nan_is_traced_to_its_block_in_a_compiled_model(host, thyme):
+    state = dict(thyme.state("wan"))
+    state["blocks.1.ffn.2.bias"] = state["blocks.1.ffn.2.bias"] * torch.nan
+    with pytest.raises(RuntimeError, match=r"checkpoint's own blocks\.1\.ffn\.2\.bias"):
+        thyme.sample(compile_node(thyme.both(host.load("damaged-bias", state)), "eager"))

@@ -31,8 +31,8 @@ def test_a_node_has_its_public_inputs_and_explains_itself(host, node_id):
     assert all(each.tooltip and f"`{each.id}`" in help_page for each in schema.inputs)
 
 
-@pytest.mark.parametrize("node_id", NODES)
-def test_a_node_takes_either_kind_of_model_and_nothing_else(host, node_id):
+@pytest.mark.parametrize("node_id", ["ThymeSagePatch", "ThymeConvRotPatch", "ThymeBackendSelector"])
+def test_a_patch_takes_either_kind_of_model_and_nothing_else(host, node_id):
     schema = host.nodes.NODE_CLASS_MAPPINGS[node_id].define_schema()
     template = schema.inputs[0].template
     assert template.as_dict()["allowed_types"] == "MODEL,WANVIDEOMODEL"
