@@ -1,9 +1,9 @@
 // Softmax for FP8 P times FP8 V, summed inside Hopper's tensor cores.
 //
 // P = 2 ^ (logit - reference) * V's scale. The reference moves only when P would overflow, so most blocks need no
-// shuffle and no rescaling. Eight more channels of ones in V make the product sum the rounded P too. The FP8 accumulator
-// keeps 14 bits, so after a window of blocks its sums join float32 totals in shared memory. The next window starts from
-// a reference of its own, which also saves quiet keys from underflowing beside one that dominates.
+// shuffle and no rescaling. Eight more channels of ones in V make the product sum the rounded P too. The FP8
+// accumulator keeps 14 bits, so after a window of blocks its sums join float32 totals in shared memory. The next window
+// starts from a reference of its own, which also saves quiet keys from underflowing beside one that dominates.
 #pragma once
 #include "attention_softmax.cuh"
 
@@ -44,7 +44,8 @@ struct Fp8Softmax {
     const float2 top = {fmaxf(held.x, references[0]), fmaxf(held.y, references[1])};
     const float2 older = {fast_exp2(held.x - top.x), fast_exp2(held.y - top.y)};
     const float2 newer = {fast_exp2(references[0] - top.x), fast_exp2(references[1] - top.y)};
-    const float2 all = {fmaf(held.z, older.x, denominators[0] * newer.x), fmaf(held.w, older.y, denominators[1] * newer.y)};
+    const float2 all = {fmaf(held.z, older.x, denominators[0] * newer.x),
+                        fmaf(held.w, older.y, denominators[1] * newer.y)};
     state = {top.x, top.y, all.x, all.y};
     UNROLL for (int i = 0; i < OUT_WORDS; i += 4) {
       float4& total = totals[i / 4][threadIdx.x];

@@ -1,9 +1,9 @@
-// INT8 attention for Hopper. With FP8, P and V are FP8 (`fast`); without, P is unsigned 8-bit and V is INT8 (`accurate`).
+// INT8 attention for Hopper. With FP8, P and V are FP8 (`fast`); without, they are 8-bit integers (`accurate`).
 //
-// Three warpgroups take 64 queries each, and one warp feeds them blocks of K and V through a ring. At this rate a block's
-// exponentials take as long as its matrix work, and the three drift apart, so that one's softmax runs during the others'
-// products. Each waits for its own products: overlapping them too needs registers that only two warpgroups would have,
-// and two are slower.
+// Three warpgroups take 64 queries each, and one warp feeds them blocks of K and V through a ring. At this rate a
+// block's exponentials take as long as its matrix work, and the three drift apart, so that one's softmax runs during
+// the others' products. Each waits for its own products: overlapping them too needs registers that only two warpgroups
+// would have, and two are slower.
 // A launch that cannot fill the card uses fewer warpgroups a block, and so more multiprocessors.
 #include "attention_fp8.cuh"
 #include "tma.cuh"
@@ -111,7 +111,8 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
     softmax.probabilities(scores, scales.log2_value, first, p);
     pin(softmax.sums), pin(p);
     wgmma_begin();
-    UNROLL for (int i = 0; i < BLOCK / 32; ++i) wgmma_fp8<HEAD_DIM + 8>(softmax.sums, p + 4 * i, walk.values(i), i || !first);
+    UNROLL for (int i = 0; i < BLOCK / 32; ++i)
+      wgmma_fp8<HEAD_DIM + 8>(softmax.sums, p + 4 * i, walk.values(i), i || !first);
     wgmma_commit();
     walk.finish_block(last);
     pin(softmax.sums);

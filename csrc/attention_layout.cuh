@@ -37,7 +37,9 @@ struct Range {
   int start, stop, length;
   DEVICE bool fresh(int key) const { return key >= start && key < stop; }
   DEVICE bool kept(int key) const { return !fresh(key) && key < length; }
-  DEVICE bool keeps_some(int block) const { return block * BLOCK < start || (stop < length && stop < (block + 1) * BLOCK); }
+  DEVICE bool keeps_some(int block) const {
+    return block * BLOCK < start || (stop < length && stop < (block + 1) * BLOCK);
+  }
 };
 
 DEVICE float int8_scale(float peak, float old_scale) {

@@ -22,7 +22,9 @@ constexpr u32 BIAS_BITS = 0x4b400000;
 
 // The grid is (tiles of queries, heads, batch).
 DEVICE int first_query(const AttentionArgs& a) { return int(a.start) + blockIdx.x * int(a.block_queries); }
-DEVICE u32 key_head(const AttentionArgs& a) { return blockIdx.z * u32(a.kv.heads) + blockIdx.y / (u32(a.heads) / u32(a.kv.heads)); }
+DEVICE u32 key_head(const AttentionArgs& a) {
+  return blockIdx.z * u32(a.kv.heads) + blockIdx.y / (u32(a.heads) / u32(a.kv.heads));
+}
 
 // Queries past the end repeat the last one, and are never stored.
 DEVICE i64 query_index(const AttentionArgs& a, int query) {
@@ -53,8 +55,8 @@ struct Scores {
   }
 
   // 2 ^ (logit + offset) as the A fragments for V: four words for each 32 keys, of which word i belongs to row i % 2.
-  // ptxas would do all the cheap steps first, and leave the exponential unit idle meanwhile. With PACED, each word takes
-  // in one bit of an earlier one, far below the scores' own rounding, and so waits for its turn.
+  // ptxas would do all the cheap steps first, and leave the exponential unit idle meanwhile. With PACED, each word
+  // takes in one bit of an earlier one, far below the scores' own rounding, and so waits for its turn.
   template <bool PACED, class Pack>
   DEVICE void exponentiate(const float (&offsets)[2], u32 (&p)[16], Pack four) const {
     UNROLL for (int i = 0; i < 16; ++i) {
@@ -136,7 +138,8 @@ struct IntegerSoftmax {
     UNROLL for (int i = 0; i < OUT_WORDS; ++i) {
       const int r = i / 2 % 2;
       float& sum = sums[i];
-      if constexpr (BIASED) sum = fmaf(sum, factors[r], fmaf(__uint_as_float(product[i]), weights[r], -BIAS * weights[r]));
+      if constexpr (BIASED)
+        sum = fmaf(sum, factors[r], fmaf(__uint_as_float(product[i]), weights[r], -BIAS * weights[r]));
       else sum = fmaf(float(int(product[i])), weights[r], sum);
     }
   }

@@ -65,7 +65,8 @@ DEVICE void round8(float* values) {
 DEVICE uint4 load16(const void* address) { return __ldg(static_cast<const uint4*>(address)); }
 
 DEVICE void load8_floats(const float* address, float* values) {
-  const float4 a = __ldg(reinterpret_cast<const float4*>(address)), b = __ldg(reinterpret_cast<const float4*>(address) + 1);
+  const float4 a = __ldg(reinterpret_cast<const float4*>(address)),
+               b = __ldg(reinterpret_cast<const float4*>(address) + 1);
   values[0] = a.x, values[1] = a.y, values[2] = a.z, values[3] = a.w;
   values[4] = b.x, values[5] = b.y, values[6] = b.z, values[7] = b.w;
 }

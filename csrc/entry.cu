@@ -90,13 +90,16 @@ DEVICE void write_key(const EntryArgs& a, Head& v, int head, int key, float* slo
   rotate(v);
 
   u8* tile = a.kv.keys + block * TILE_BYTES;
-  const auto place = [&](int c) { return reinterpret_cast<uint2*>(tile + swizzled<HEAD_DIM>(key_row(key % BLOCK), first_channel(c))); };
+  const auto place = [&](int c) {
+    return reinterpret_cast<uint2*>(tile + swizzled<HEAD_DIM>(key_row(key % BLOCK), first_channel(c)));
+  };
   float* stored_scale = a.kv.scales[block].key + blockIdx.x % 4;
   const float old_scale = range.keeps_some(key / BLOCK) ? *stored_scale : 0.f;
   if (!range.fresh(key)) {
     UNROLL for (int c = 0; c < CHUNKS; ++c) {
       const uint2 codes = range.kept(key) ? *place(c) : uint2{};
-      UNROLL for (int e = 0; e < 8; ++e) v[c][e] = range.kept(key) ? i8((e < 4 ? codes.x : codes.y) >> e % 4 * 8) * old_scale : 0.f;
+      UNROLL for (int e = 0; e < 8; ++e)
+        v[c][e] = range.kept(key) ? i8((e < 4 ? codes.x : codes.y) >> e % 4 * 8) * old_scale : 0.f;
     }
   }
   const float scale = int8_scale(block_peak(peak_of(v), slots), old_scale);
@@ -128,10 +131,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 ? 1 : 3) ent
   const int token = max(0, min(wanted, int(a.tokens) - 1));
   const i64 row = blockIdx.z * a.tokens + token;
   const u16* x = a.x + blockIdx.z * a.batch_stride + token * a.token_stride;
-  const int first_head = blockIdx.y * int(a.heads_a_block), stop_head = min(first_head + int(a.heads_a_block), int(a.heads));
+  const int first_head = blockIdx.y * int(a.heads_a_block),
+            stop_head = min(first_head + int(a.heads_a_block), int(a.heads));
 
   uint4 inputs[CHUNKS];
-  const auto load = [&](int head) { UNROLL for (int c = 0; c < CHUNKS; ++c) inputs[c] = load16(x + head * a.head_stride + first_channel(c)); };
+  const auto load = [&](int head) {
+    UNROLL for (int c = 0; c < CHUNKS; ++c) inputs[c] = load16(x + head * a.head_stride + first_channel(c));
+  };
   if (LOADS_AHEAD) load(first_head);
   const Rope rope(a.rope + blockIdx.z * a.rope_batch_stride + token * a.rope_token_stride);
   const float mean_square = HEAD_NORM == ALL_HEADS ? __ldg(a.mean_square + row) : 0.f;
@@ -150,7 +156,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 ? 1 : 3) ent
     if constexpr (TARGET == SAGE) write_for_sage(a, v, head, index, token == wanted, slots[head % 2]);
     if (TARGET == PLAIN && token == wanted) {
       UNROLL for (int c = 0; c < CHUNKS; ++c)
-        *reinterpret_cast<uint4*>(static_cast<u16*>(a.out) + index * HEAD_DIM + first_channel(c)) = pack8<ELEMENT>(v[c]);
+        *reinterpret_cast<uint4*>(static_cast<u16*>(a.out) + index * HEAD_DIM + first_channel(c)) =
+            pack8<ELEMENT>(v[c]);
     }
   }
 }

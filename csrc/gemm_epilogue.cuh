@@ -115,7 +115,8 @@ struct Epilogue {
     const uint4 x = *reinterpret_cast<const uint4*>(g.residual + row(r) * g.residual_stride + column(vector));
     uint4 gate = {ones, ones, ones, ones};
     if constexpr (GATE) gate = load16(g.gate + gate_rows[r] * g.gate_stride + column(vector));
-    return {pair_fma(y.x, gate.x, x.x), pair_fma(y.y, gate.y, x.y), pair_fma(y.z, gate.z, x.z), pair_fma(y.w, gate.w, x.w)};
+    return {pair_fma(y.x, gate.x, x.x), pair_fma(y.y, gate.y, x.y), pair_fma(y.z, gate.z, x.z),
+            pair_fma(y.w, gate.w, x.w)};
   }
 
   static DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {

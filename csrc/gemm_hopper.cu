@@ -1,7 +1,7 @@
 // The INT8 GEMM for Hopper; gemm_epilogue.cuh has the formula.
 //
-// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA, and runs ahead into the
-// next tile during an epilogue; two warpgroups multiply 64 rows each. The two blocks of a cluster sit one above the
+// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA, and runs ahead into
+// the next tile during an epilogue; two warpgroups multiply 64 rows each. The two blocks of a cluster sit one above the
 // other, and each fetches half of their shared B tile for both, which takes a third off the traffic from L2.
 #include "gemm_epilogue.cuh"
 #include "tma.cuh"
@@ -20,7 +20,8 @@ struct Shared {
 };
 static_assert(THREADS == 384 && sizeof(Shared) <= SHARED_BYTES, "the launcher's figures");
 
-DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const TensorMap& a, const TensorMap& b, int depth, int row, int column) {
+DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const TensorMap& a, const TensorMap& b, int depth, int row,
+                 int column) {
   const int share = blockIdx.x % CLUSTER * (TILE_COLUMNS / CLUSTER);
   _Pragma("unroll 1") for (int byte = 0; byte < depth; byte += DEPTH, at.advance()) {
     shared.ring.wait_empty(at);
@@ -55,15 +56,17 @@ DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, u32 group, int depth, u
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
-    gemm_hopper(const __grid_constant__ GemmArgs g, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-                const __grid_constant__ TensorMap low_a, const __grid_constant__ TensorMap low_b) {
+    gemm_hopper(const __grid_constant__ GemmArgs g, const __grid_constant__ TensorMap a,
+                const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap low_a,
+                const __grid_constant__ TensorMap low_b) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) shared.ring.initialise(8);
   cluster_sync();
 
   const u32 warp = warp_index();
-  const u32 tile_rows = (u32(g.rows) - 1) / (CLUSTER * TILE_ROWS) + 1, tile_columns = (u32(g.columns) - 1) / TILE_COLUMNS + 1;
+  const u32 tile_rows = (u32(g.rows) - 1) / (CLUSTER * TILE_ROWS) + 1,
+            tile_columns = (u32(g.columns) - 1) / TILE_COLUMNS + 1;
   const auto for_each_tile = [&](auto work) {
     for (u32 tile = blockIdx.x / CLUSTER; tile < tile_rows * tile_columns; tile += gridDim.x / CLUSTER) {
       const uint2 position = tile_position<BAND_HEIGHT>(tile, tile_rows, tile_columns);

@@ -1,7 +1,7 @@
 // The INT8 GEMM for sm80 and later, on mma.sync; gemm_epilogue.cuh has the formula.
 //
 // A block takes one TILE_ROWS x TILE_COLUMNS tile, 64 x 64 a warp, through a ring of STAGES stages DEPTH bytes deep.
-// Fragments are loaded a step ahead, and a stage's barrier comes before its last step, so neither stalls the tensor cores.
+// Fragments are loaded a step ahead, and a stage's barrier comes before its last step, so neither causes a stall.
 #include "gemm_epilogue.cuh"
 #include "mma.cuh"
 
@@ -78,8 +78,8 @@ DEVICE void multiply(const GemmArgs& g, const Operands& operands, u32 ring, int2
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_mma(const GemmArgs g) {
   extern __shared__ __align__(1024) u8 memory[];
-  const uint2 position =
-      tile_position<BAND_HEIGHT>(blockIdx.x, (u32(g.rows) - 1) / TILE_ROWS + 1, (u32(g.columns) - 1) / TILE_COLUMNS + 1);
+  const uint2 position = tile_position<BAND_HEIGHT>(blockIdx.x, (u32(g.rows) - 1) / TILE_ROWS + 1,
+                                                    (u32(g.columns) - 1) / TILE_COLUMNS + 1);
   const int2 tile = {int(position.x * TILE_ROWS), int(position.y * TILE_COLUMNS)};
   const int2 warp = {int(threadIdx.x / 32 % (TILE_ROWS / 64) * 64), int(threadIdx.x / 32 / (TILE_ROWS / 64) * 64)};
   float2* columns = reinterpret_cast<float2*>(memory + STAGES * STAGE_BYTES);

@@ -64,13 +64,17 @@ struct Rope {
   }
 
   // The chunk that holds the partners of `lane`'s chunk c. They are in that lane or two lanes away.
-  static constexpr int partner_chunk(int c, int lane) { return (32 * c + 8 * lane + PAIRS) % (2 * PAIRS + !PAIRS) / 32; }
+  static constexpr int partner_chunk(int c, int lane) {
+    return (32 * c + 8 * lane + PAIRS) % (2 * PAIRS + !PAIRS) / 32;
+  }
 
   static DEVICE void fetch_partners(const Head& v, int c, float* partners) {
     constexpr int DISTANCE = PAIRS / 8 % 4;
     const uint4 for_low = pack8<ELEMENT>(v[partner_chunk(c, 0)]), for_high = pack8<ELEMENT>(v[partner_chunk(c, 2)]);
     const bool sends_to_high = (threadIdx.x ^ DISTANCE) & 2;
-    const auto exchange = [&](u32 low, u32 high) { return __shfl_xor_sync(ALL_LANES, sends_to_high ? high : low, DISTANCE); };
+    const auto exchange = [&](u32 low, u32 high) {
+      return __shfl_xor_sync(ALL_LANES, sends_to_high ? high : low, DISTANCE);
+    };
     unpack8<ELEMENT>({exchange(for_low.x, for_high.x), exchange(for_low.y, for_high.y), exchange(for_low.z, for_high.z),
                       exchange(for_low.w, for_high.w)}, partners);
   }

@@ -164,6 +164,7 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
   __syncwarp();
   UNROLL for (int r = 0; r < ROUNDS; ++r) {
     if (columns[r] < 0) continue;
-    *reinterpret_cast<uint4*>(a.codes + blockIdx.x * a.width + columns[r]) = reinterpret_cast<uint4*>(bytes)[r * 16 + lane];
+    *reinterpret_cast<uint4*>(a.codes + blockIdx.x * a.width + columns[r]) =
+        reinterpret_cast<uint4*>(bytes)[r * 16 + lane];
   }
 }

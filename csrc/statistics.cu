@@ -1,4 +1,4 @@
-// The shifts and gains of kernels/attention/statistics.py, which has the reasons, in one launch where PyTorch takes forty.
+// The shifts and gains of kernels/attention/statistics.py, which has the reasons, in one launch instead of forty.
 // A block takes a key head. Each channel has SLICES threads, which take turns at the sampled tokens.
 #include "attention_layout.cuh"
 
@@ -9,7 +9,8 @@ struct Sampled {
   i64 batch_stride, token_stride, head_stride, tokens;
 
   DEVICE float at(int token, int head, int channel) const {
-    return ELEMENT::unpack(__ldg(x + blockIdx.y * batch_stride + token * token_stride + head * head_stride + channel)).x;
+    const auto* at = x + blockIdx.y * batch_stride + token * token_stride + head * head_stride + channel;
+    return ELEMENT::unpack(__ldg(at)).x;
   }
 };
 

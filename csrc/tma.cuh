@@ -32,7 +32,7 @@ struct Cursor {
 template <int STAGE_COUNT, int BLOCKS>
 struct Ring {
   using Place = Cursor<STAGE_COUNT>;
-  // For each reading warp of a block. A lone block's lanes also read a stage with plain loads, so each signs off itself.
+  // For each reading warp of a block. A lone block's lanes also read a stage with plain loads, so each signs off.
   static constexpr int ARRIVALS = BLOCKS == 1 ? 32 : BLOCKS;
   u64 full[STAGE_COUNT], empty[STAGE_COUNT];
 
@@ -40,7 +40,8 @@ struct Ring {
   DEVICE void initialise(u32 reading_warps) {
     for (int i = 0; i < STAGE_COUNT; ++i) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(full + i)));
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(empty + i)), "r"(reading_warps * ARRIVALS));
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(empty + i)),
+                   "r"(reading_warps * ARRIVALS));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -82,8 +83,11 @@ DEVICE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
 template <int BLOCKS>
 DEVICE void copy_box(u32 to, const TensorMap& map, int row, int byte, u32 barrier) {
   if constexpr (BLOCKS == 1)
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+        :
+        : "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier)
+        : "memory");
   else
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%2, %3}], [%4], %5;"

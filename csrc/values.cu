@@ -27,7 +27,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(cons
   __shared__ float slots[32];
   const Range range = {int(a.start), int(a.start + a.tokens), int(a.kv.length)};
   const int own_block = range.start / BLOCK + blockIdx.x / u32(a.kv.heads), head = blockIdx.x % u32(a.kv.heads);
-  const int first_key = own_block * BLOCK + threadIdx.x % 32 / 4 * 16, channel = threadIdx.x / 32 * 32 + threadIdx.x % 4 * 8;
+  const int first_key = own_block * BLOCK + threadIdx.x % 32 / 4 * 16,
+            channel = threadIdx.x / 32 * 32 + threadIdx.x % 4 * 8;
   const i64 stored_head = blockIdx.y * a.kv.heads + head, block = stored_head * a.kv.capacity + own_block;
   const u16* from = a.v + blockIdx.y * a.batch_stride + head * a.head_stride + channel;
 
@@ -44,8 +45,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(cons
   const auto quantize = [&](bool whole) {
     const float old_scale = !whole && range.keeps_some(own_block) ? a.kv.scales[block].value : 0.f;
     const auto value = [&](int i, int e) {
-      if (!whole && !range.fresh(first_key + i)) return range.kept(first_key + i) ? decode(place(e)[i]) * old_scale : 0.f;
-      const float2 pair = ELEMENT::unpack(e < 2 ? inputs[i].x : e < 4 ? inputs[i].y : e < 6 ? inputs[i].z : inputs[i].w);
+      if (!whole && !range.fresh(first_key + i))
+        return range.kept(first_key + i) ? decode(place(e)[i]) * old_scale : 0.f;
+      const float2 pair =
+          ELEMENT::unpack(e < 2 ? inputs[i].x : e < 4 ? inputs[i].y : e < 6 ? inputs[i].z : inputs[i].w);
       return ((e % 2 ? pair.y : pair.x) - means[e]) * gains[e];
     };
     float peak = 0;
@@ -53,16 +56,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(cons
     peak = block_peak(peak, slots);
     const float scale = FP8 ? fp8_scale(peak) : int8_scale(peak, old_scale), inverse = fast_reciprocal(scale);
     // Working the values out again costs less than the registers to hold them.
-    UNROLL for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(inputs[i].x), "+r"(inputs[i].y), "+r"(inputs[i].z), "+r"(inputs[i].w));
+    UNROLL for (int i = 0; i < 16; ++i)
+      asm volatile("" : "+r"(inputs[i].x), "+r"(inputs[i].y), "+r"(inputs[i].z), "+r"(inputs[i].w));
     UNROLL for (int e = 0; e < 8; ++e) {
       const auto word = [&](int i) {
-        const float4 x = {value(i, e) * inverse, value(i + 1, e) * inverse, value(i + 2, e) * inverse, value(i + 3, e) * inverse};
-        if constexpr (FP8) return pack_fp8(x.x, x.y, x.z, x.w);
-        else return pack_s8(x.x, x.y, x.z, x.w);
+        const float4 x = {value(i, e) * inverse, value(i + 1, e) * inverse, value(i + 2, e) * inverse,
+                          value(i + 3, e) * inverse};
+        if constexpr (FP8)
+          return pack_fp8(x.x, x.y, x.z, x.w);
+        else
+          return pack_s8(x.x, x.y, x.z, x.w);
       };
       *reinterpret_cast<uint4*>(place(e)) = {word(0), word(4), word(8), word(12)};
     }
-    if (threadIdx.x == 0) *reinterpret_cast<float4*>(&a.kv.scales[block].value) = {scale, fast_log2(scale), inverse, 0.f};
+    if (threadIdx.x == 0)
+      *reinterpret_cast<float4*>(&a.kv.scales[block].value) = {scale, fast_log2(scale), inverse, 0.f};
   };
   if (range.fresh(own_block * BLOCK) && range.fresh(own_block * BLOCK + BLOCK - 1)) quantize(true);
   else quantize(false);
