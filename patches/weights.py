@@ -4,7 +4,9 @@ from typing import Any
 
 import comfy.model_prefetch
 import comfy.ops
+import torch
 from comfy.quant_ops import QuantizedTensor
+from comfy_aimdo import model_vbar
 from torch import Tensor
 
 from ..kernels.linear.operands import DenseWeight, Int8Weight, Weight
@@ -49,6 +51,7 @@ class Held:
         self.group, self.device, self.dtype = group, like.device, like.dtype
         self._queue: Any = None
         self._casts: list[Cast] = []
+        self._pinned: list[Any] = []
 
     def __enter__(self) -> "Held":
         if self.group is not None and self.group.awaits_transfer():
@@ -60,6 +63,8 @@ class Held:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for allocation in self._pinned:
+            model_vbar.vbar_unpin(allocation)
         for cast in self._casts:
             comfy.ops.uncast_bias_weight(*cast)
         if self._queue is not None:
@@ -94,7 +99,27 @@ class Held:
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         return DenseWeight(weight.to(self.dtype), bias)
 
+    def _pin_resident(self, module: Module, dtype: Any) -> tuple[Any, Tensor | None] | None:
+        """What the host's cast gives for a weight that dynamic VRAM has on the card as it is needed, and else None.
+
+        That cast takes a quarter of a short block's time.
+        """
+        state = vars(module)
+        weight, bias, last = state.get("_v_weight"), state.get("_v_bias"), state.get("_v_signature")
+        if weight is None or last is None or "_v" not in state or "_prefetch" in state:
+            return None
+        if module.weight_function or module.bias_function or weight.device != self.device:
+            return None
+        if weight.dtype != dtype or (bias is not None and bias.dtype != self.dtype):
+            return None
+        signature = model_vbar.vbar_fault(state["_v"])
+        if signature is not None:
+            self._pinned.append(state["_v"])
+        return (weight, bias) if model_vbar.vbar_signature_compare(signature, last) else None
+
     def _cast(self, module: Module, dtype: Any, requantize: bool = False) -> tuple[Any, Tensor | None]:
+        if not torch.compiler.is_compiling() and (resident := self._pin_resident(module, dtype)):
+            return resident
         weight, bias, transfer = comfy.ops.cast_bias_weight(
             module,
             dtype=dtype,

@@ -189,3 +189,33 @@ def test_a_clone_with_a_model_of_its_own_is_converted_too(thyme, ran, way):
     assert torch.equal(thyme.sample(clone), expected)
     assert ran == {"block": 2}
     assert set(storage_types(thyme, clone).values()) == {torch.int8}
+
+
+@pytest.mark.gpu
+def test_a_resident_weight_skips_the_hosts_cast_until_it_is_evicted(thyme, monkeypatch):
+    import comfy.ops
+
+    model = thyme.both(thyme.model("wan", "int8"))
+    if not model.is_dynamic():
+        pytest.skip("needs dynamic VRAM")
+    cast, host_cast = [], comfy.ops.cast_bias_weight
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: cast.append(s) or host_cast(s, *a, **k))
+    seen = []
+
+    def three_times(executor, *args, **kwargs):
+        layer = executor.class_obj.diffusion_model.blocks[0].ffn[0]
+        vbar = layer._v[0]
+        for evict in (False, False, True):
+            if evict:
+                torch.cuda.synchronize()
+                vbar.free_memory(1 << 40)
+            cast.clear()
+            result = executor(*args, **kwargs)
+            seen.append((result, layer in cast, any(page & 2 for page in vbar.get_residency())))
+        return result
+
+    thyme.sample(thyme.wrapped(model, three_times))
+    results, was_cast, left_pinned = zip(*seen, strict=True)
+    assert was_cast[1:] == (False, True)
+    assert not any(left_pinned)
+    assert all(torch.equal(result, results[0]) for result in results)
