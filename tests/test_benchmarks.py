@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from comfy_thyme.benchmarks import chart
 from comfy_thyme.benchmarks.contest import contest
 from comfy_thyme.benchmarks.report import Report, option_parser
 
@@ -87,3 +88,14 @@ def test_a_wrong_result_fails_the_run(out):
 def test_an_unknown_case_is_refused_with_the_known_ones(out):
     with pytest.raises(SystemExit, match="The cases are: known"):
         report_to(out, "unknown").run({"known": list})
+
+
+def test_the_chart_places_a_stack_relative_to_stock():
+    rows = [
+        {"case": "h3", "name": "stock", "ms": 100, "peak_mib": 4000},
+        {"case": "h3", "name": "thyme", "ms": 50, "peak_mib": 1000},
+    ]
+    x, y = chart.LEFT + chart.WIDTH / 4, chart.BOTTOM - chart.HEIGHT * 2 / 3 + 4
+    assert chart.text(x, y, "●", colour=chart.STACKS["thyme"][1]) in chart.elements(rows)
+    with pytest.raises(SystemExit, match="`stock` row"):
+        list(chart.elements(rows[1:]))
