@@ -12,7 +12,7 @@ from ..kernels.attention.backend import PRECISIONS
 from ..kernels.tensors import check_choice
 from . import install, patcher, wrapper
 from .chunks import MEMORY_MODES
-from .families import family_of
+from .families import family_of, linear_names
 from .layer_patterns import matching_layers
 from .memory_estimate import with_lower_estimate
 from .settings import KEY, Linears, Patcher, settings_of
@@ -38,9 +38,7 @@ def patch_linears(model: Patcher, keep_exact: str) -> Patcher:
             f"Thyme's INT8 linears are for Wan and MiniMax H3, and this model is {type(model.model).__name__}. "
             "Remove this node; Thyme's INT8 attention works with any model."
         )
-    every_layer = [
-        name.replace("_orig_mod.", "") for name, module in network.named_modules() if hasattr(module, "in_features")
-    ]
+    every_layer = linear_names(network)
     layers = [name for name in every_layer if family.quantizes(name)]
     exact = matching_layers(keep_exact, every_layer, examples=layers)
     earlier = settings_of(model).linears

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from . import convert, tensor_file
-from .families import family_of
+from .families import family_of, linear_names
 from .formats import is_convrot, why_unconvertible
 from .settings import NETWORK, Module, Patcher, settings_of
 
@@ -66,9 +66,8 @@ def _layers_to_convert(model: Patcher) -> tuple[dict[str, Module], int]:
     if family is None:
         raise ValueError(f"Thyme saves Wan and MiniMax H3, and this model is {type(model.model).__name__}.")
     linears = settings_of(model).linears
-    names = [name.replace("_orig_mod.", "") for name, part in network.named_modules() if hasattr(part, "in_features")]
     sources, causes = {}, []
-    for name in filter(family.quantizes, names):
+    for name in filter(family.quantizes, linear_names(network)):
         source = model.get_model_object(NETWORK + name)
         if linears is not None and name in linears.exact:
             causes.append("keep_exact names them")
@@ -103,8 +102,7 @@ def _is_replaced(key: str, sources: dict[str, Module]) -> bool:
 
 
 def _entries(name: str, codes: Tensor, scales: Tensor) -> State:
-    layout = torch.tensor(list(convert.FORMAT), dtype=torch.uint8)
-    return {f"{name}.weight": codes, f"{name}.weight_scale": scales, f"{name}.comfy_quant": layout}
+    return {f"{name}.{key}": value for key, value in convert.int8_state(codes, scales).items()}
 
 
 def _converted(model: Patcher, sources: dict[str, Module]) -> Iterator[tuple[str, Tensor]]:

@@ -48,17 +48,18 @@ def int8_layer_unkept(model: Patcher, path: str, source: Module) -> Module:
     return _converted(model, path, source)
 
 
+def int8_state(codes: Tensor, scales: Tensor) -> dict[str, Tensor]:
+    """A layer's entries in an INT8 checkpoint, but for its bias."""
+    return {"weight": codes, "weight_scale": scales, "comfy_quant": torch.tensor(list(FORMAT), dtype=torch.uint8)}
+
+
 def _converted(model: Patcher, path: str, source: Module) -> Module:
     weight = _unpatched(model, path, source, "weight").to(model.load_device)
     if isinstance(weight, QuantizedTensor):
         weight = weight.dequantize()
     # The quantiser rounds to its input's type on the way, and FP16 does so more finely than BF16.
     codes, scales = quantize_weight(weight.to(torch.float16))
-    state = {
-        "weight": codes.to(model.offload_device),
-        "weight_scale": scales.to(model.offload_device),
-        "comfy_quant": torch.tensor(list(FORMAT), dtype=torch.uint8),
-    }
+    state = int8_state(codes.to(model.offload_device), scales.to(model.offload_device))
     if source.bias is not None:
         state["bias"] = _unpatched(model, path, source, "bias")
     linear = _operations(model.model.get_dtype_inference()).Linear

@@ -14,3 +14,8 @@ def family_of(network: Module) -> Family | None:
 
 def uncompiled(module: Module) -> Module:
     return getattr(module, "_orig_mod", module)
+
+
+def linear_names(network: Module) -> list[str]:
+    """As the checkpoint has them, whether or not a part is compiled."""
+    return [name.replace("_orig_mod.", "") for name, part in network.named_modules() if hasattr(part, "in_features")]

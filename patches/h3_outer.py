@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .chunks import OUTER_ROWS, split
 from .foreign import is_replaced
-from .replacement import Replacement
+from .replacement import OuterForward, Replacement
 from .run import Run
 from .settings import Module
 
@@ -59,21 +59,18 @@ class EmbeddingRelease(Replacement):
         return self.host(*args, **kwargs)
 
 
-class HeadModulation(Replacement):
+class HeadModulation(OuterForward):
     """Its weight is large and may be offloaded, so all slices of the head share one call."""
 
     def __init__(self, module: Module, run: Run) -> None:
         super().__init__(module, run)
         self.shared: Any = None
 
-    def bypassed_modules(self) -> list[Module]:
-        return []
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.host(*args, **kwargs) if self.shared is None else self.shared
 
 
-class HeadForward(Replacement):
+class HeadForward(OuterForward):
     """Calls the host's head on slices of the video. Whatever else it takes, such as a bank's sigmas, passes through."""
 
     arguments = ("x", "t_emb", "video_seg", "audio_seg")
@@ -81,9 +78,6 @@ class HeadForward(Replacement):
     def __init__(self, module: Module, modulation: HeadModulation) -> None:
         super().__init__(module, modulation.run)
         self.modulation = modulation
-
-    def bypassed_modules(self) -> list[Module]:
-        return []
 
     def __call__(
         self, x: Tensor, t_emb: Tensor, video_seg: Segment, audio_seg: Segment, *args: Any, **kwargs: Any

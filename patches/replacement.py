@@ -76,6 +76,13 @@ class Replacement(Ours):
         raise NotImplementedError
 
 
+class OuterForward(Replacement):
+    """One for what lies around the blocks, which skips none of the module's parts."""
+
+    def bypassed_modules(self) -> list[Module]:
+        return []
+
+
 def why_attention_is_shared(options: Options | None, rope: Tensor | None) -> str | None:
     if options and (foreign_override(options) or options.get("patches", {}).get("attn1_patch")):
         return "another pack's attention patch needs whole Q and K"

@@ -1,6 +1,7 @@
 """Writes a safetensors file a tensor at a time. The library's own writer wants all of them in RAM at once."""
 
 import errno
+import functools
 import itertools
 import json
 import os
@@ -59,6 +60,7 @@ def _header(plan: dict[str, Tensor], metadata: dict[str, str]) -> tuple[bytes, d
     return len(text).to_bytes(8, "little") + text, offsets
 
 
+@functools.cache
 def _name_of(dtype: torch.dtype) -> str:
     """The library's table of names is private, but its files are not."""
     ((_, entry),) = safetensors.deserialize(safetensors.torch.save({"": torch.empty(1, dtype=dtype)}))

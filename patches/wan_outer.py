@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .chunks import OUTER_ROWS, split
 from .kv_cache import KVCache
-from .replacement import Replacement
-from .settings import Module
+from .replacement import OuterForward
 
 
 def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tensor | None:
@@ -16,11 +15,6 @@ def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tenso
     if frames == 1:
         return None
     return torch.arange(tokens, dtype=torch.int32, device=device) // -(-tokens // frames)
-
-
-class OuterForward(Replacement):
-    def bypassed_modules(self) -> list[Module]:
-        return []
 
 
 class EmbeddingForward(OuterForward):
@@ -53,12 +47,9 @@ class HeadForward(OuterForward):
         return torch.cat([self.host(x[:, part], e if frames is None else e[:, frames[part]]) for part in parts], 1)
 
 
-class CacheFactory(Replacement):
+class CacheFactory(OuterForward):
     method = "init_kv_caches"
     arguments = ("batch_size", "max_seq_len", "device", "dtype")
-
-    def bypassed_modules(self) -> list[Module]:
-        return []
 
     def forward(self, batch_size: int, max_seq_len: int, device: torch.device, dtype: torch.dtype) -> list[Any]:
         shape = (batch_size, max_seq_len, self.module.num_heads, self.module.head_dim)

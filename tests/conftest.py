@@ -32,3 +32,11 @@ def scratch_kernel_cache(tmp_path_factory):
 def host():
     """A real ComfyUI with the pack installed. `host.module("patches.wan")` reaches the copy that it loaded."""
     return harness_host.start()
+
+
+@pytest.fixture
+def notices(host, monkeypatch):
+    """A function that gives everything that Thyme has told the user in this test."""
+    module = host.module("kernels.notices")
+    monkeypatch.setattr(module, "_recorded", [])
+    return lambda: "\n".join(module.recorded())

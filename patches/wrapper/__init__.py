@@ -7,6 +7,7 @@ import comfy.model_management
 
 from ...kernels.notices import notice
 from ..chunks import Budget
+from ..families import linear_names
 from ..layer_patterns import matching_layers
 from ..settings import KEY, Linears, Module, Patcher, Settings, settings_of
 from .convert import block_linears, convert_layers
@@ -22,10 +23,7 @@ def owns(model: Patcher) -> bool:
 
 
 def patch_linears(model: Patcher, keep_exact: str) -> Patcher:
-    network = _source_of(model).diffusion_model
-    every_layer = [
-        name.replace("_orig_mod.", "") for name, module in network.named_modules() if hasattr(module, "in_features")
-    ]
+    every_layer = linear_names(_source_of(model).diffusion_model)
     layers = block_linears(every_layer)
     exact = matching_layers(keep_exact, every_layer, examples=layers)
     return clone_with(model, linears=Linears(tuple(layers), frozenset(exact), model.model_size()))

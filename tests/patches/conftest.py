@@ -172,14 +172,6 @@ def ran(host, monkeypatch):
 
 
 @pytest.fixture
-def notices(host, monkeypatch):
-    """A function that gives everything that Thyme has told the user in this test."""
-    module = host.module("kernels.notices")
-    monkeypatch.setattr(module, "_recorded", [])
-    return lambda: "\n".join(module.recorded())
-
-
-@pytest.fixture
 def chunk_rows(host, monkeypatch):
     """A function that caps the rows in a chunk, so that a small model has several."""
     return lambda rows: monkeypatch.setattr(host.module("patches.chunks"), "MOST_ROWS", rows)

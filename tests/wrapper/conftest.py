@@ -132,14 +132,6 @@ def wrapper(request):
 
 
 @pytest.fixture
-def notices(host, monkeypatch):
-    """A function that gives everything that Thyme has told the user in this test."""
-    module = host.module("kernels.notices")
-    monkeypatch.setattr(module, "_recorded", [])
-    return lambda: "\n".join(module.recorded())
-
-
-@pytest.fixture
 def calls(host, monkeypatch):
     """A function that starts recording the arguments of a function of ours, and gives the list of them."""
 
