@@ -3,9 +3,11 @@
 from typing import Any
 
 import comfy.ops
+import torch
 from comfy.quant_ops import QuantizedTensor
 
 from ..kernels.linear.operands import GROUP
+from .native import is_row_major
 from .settings import Module
 
 
@@ -15,15 +17,30 @@ def is_convrot(weight: Any) -> bool:
         return False
     params = weight._params
     rotated = params.convrot and params.convrot_groupsize == GROUP
-    row_major = not params.transposed and not getattr(params, "tiled", False)
-    return rotated and row_major and params.scale.numel() == weight.shape[0]
+    return rotated and is_row_major(weight) and params.scale.numel() == weight.shape[0]
+
+
+def is_gguf(layer: Module) -> bool:
+    """Whether it is one of ComfyUI-GGUF's modules, whose own `cast_bias_weight` dequantises it and adds its LoRAs."""
+    return hasattr(type(layer), "is_ggml_quantized") and hasattr(type(layer), "cast_bias_weight")
+
+
+def has_host_kernel(layer: Module) -> bool:
+    """Whether the host multiplies by this layer's weight on this card without dequantising it."""
+    if isinstance(layer.weight, QuantizedTensor):
+        return not (layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False))
+    return isinstance(layer, comfy.ops.fp8_ops.Linear) and layer.weight.dtype == torch.float8_e4m3fn
 
 
 def why_unconvertible(layer: Module) -> str | None:
-    if cause := _why_opaque(layer):
-        return cause
+    if is_gguf(layer):
+        return "their weights stay in GGUF"
+    if _is_another_packs(layer):
+        return "they are another pack's"
     if isinstance(layer.weight, QuantizedTensor) and layer.weight.nbytes < layer.weight.numel():
         return "their weights are smaller than INT8 already"
+    if getattr(layer, "pre_quant_scale", None) is not None:
+        return "they rescale their input"
     if layer.in_features % GROUP:
         return f"their input width, {layer.in_features}, is no multiple of {GROUP}"
     return None
@@ -31,18 +48,14 @@ def why_unconvertible(layer: Module) -> str | None:
 
 def why_unstreamable(layer: Module) -> str | None:
     """Why multiplying by this layer's weight ourselves would be wrong, or slower than calling the layer."""
-    if cause := _why_opaque(layer):
-        return cause
-    if isinstance(layer.weight, QuantizedTensor):
-        native = not layer._full_precision_mm and not is_convrot(layer.weight)
-    else:
-        native = isinstance(layer, comfy.ops.fp8_ops.Linear) and layer.weight.element_size() == 1
-    return "ComfyUI has kernels of its own for their format" if native else None
-
-
-def _why_opaque(layer: Module) -> str | None:
-    if type(layer).__module__ != comfy.ops.__name__:
+    if is_gguf(layer):
+        return None
+    if _is_another_packs(layer):
         return "they are another pack's"
-    if getattr(layer, "pre_quant_scale", None) is not None:
-        return "they rescale their input"
+    if isinstance(layer.weight, QuantizedTensor) and has_host_kernel(layer) and not is_row_major(layer.weight):
+        return "Thyme does not know how their format is laid out"
     return None
+
+
+def _is_another_packs(layer: Module) -> bool:
+    return type(layer).__module__ != comfy.ops.__name__

@@ -1,6 +1,6 @@
 """The streamed MLP: its wide activations exist a chunk at a time."""
 
-from ..kernels.linear.operands import DenseWeight, Rows
+from ..kernels.linear.operands import CalledWeight, Rows
 from .branch import Branch
 from .run import Run
 from .settings import Module
@@ -18,7 +18,7 @@ class Mlp:
         width, wide, activated = self.widths
         with Held(self.group, like) as held:
             up, down = held.linear(self.up), held.linear(self.down)
-            activated_bytes = 2 * like.element_size() if isinstance(down, DenseWeight) else 1
+            activated_bytes = 2 * like.element_size() if isinstance(down, CalledWeight) else 1
             row_bytes = width + wide * like.element_size() + activated * activated_bytes
             for branch in branches:
                 for part in run.budget.chunks(branch.source, row_bytes):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..kernels.attention.backend import AttentionBackend, Sample, sample_positions
 from ..kernels.attention.entry import Entry
 from ..kernels.attention.prepared import PreparedKV
-from ..kernels.linear.operands import DenseWeight, Rows, Weight
+from ..kernels.linear.operands import Rows, Weight
 from .branch import Branch
 from .kv_cache import KVCache
 from .run import Run
@@ -143,8 +143,6 @@ class _Sequence:
         """Each group's output takes the place of its queries."""
         source, every_head = self.branch.source, slice(0, self.attention.heads)
         inputs = [(part, self.branch.read(part)) for part in parts]
-        if isinstance(self.v, DenseWeight):  # it has no codes to keep, and would modulate again for each group
-            inputs = [(part, Rows(rows.dense())) for part, rows in inputs]
         q = self._project(inputs, self.q, every_head)
         q_entry = self._with_mean_square(self.q_norm, q)
         # A norm over all heads needs all of K first. Keeping it is faster than projecting it twice.

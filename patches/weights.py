@@ -2,16 +2,19 @@
 
 from typing import Any
 
+import comfy.model_management
 import comfy.model_prefetch
 import comfy.ops
 import torch
-from comfy.quant_ops import QuantizedTensor
+from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 from comfy_aimdo import model_vbar
 from torch import Tensor
 
 from ..kernels.linear.operands import DenseWeight, Int8Weight, Weight
-from .formats import is_convrot
+from ..kernels.notices import notice
+from .formats import has_host_kernel, is_convrot, is_gguf
 from .lora import WeightPatches
+from .native import NativeWeight, is_row_major, with_unit_scale
 from .settings import Module
 
 Norm = tuple[Tensor, Tensor | None]  # weight and bias
@@ -25,6 +28,8 @@ class Layer:
         self.module = module
         convrot = is_convrot(module.weight)
         self.int8_dtype = module.weight.dtype if convrot and not (exact or module._full_precision_mm_config) else None
+        self.native = not (exact or convrot) and has_host_kernel(module)
+        self.smooths = getattr(module, "pre_quant_scale", None) is not None
 
 
 class Group:
@@ -75,25 +80,50 @@ class Held:
 
     def linear(self, layer: Layer) -> Weight:
         module = layer.module
-        if layer.int8_dtype is None:
-            return self._dense(*self._cast(module, self.dtype))
+        if layer.int8_dtype is not None:
+            return self._int8(module, layer.int8_dtype)
+        # The host too multiplies in 16 bits while it patches a weight as it casts it.
+        if layer.native and not (module.weight_function or module.bias_function):
+            return self._native(module)
+        dense = self._dense(*self._cast(module, self.dtype))
+        return NativeWeight(dense.weight, dense.bias, self._smoothing(module)) if layer.smooths else dense
+
+    def _int8(self, module: Module, dtype: torch.dtype) -> Weight:
         functions = module.weight_function
         patches = functions[0] if len(functions) == 1 and isinstance(functions[0], WeightPatches) else None
         if patches is None or (patches.patches and patches.side_branch is None):
             patches = None
-            weight, bias = self._cast(module, layer.int8_dtype, requantize=True)
+            weight, bias = self._cast(module, dtype, requantize=True)
         else:
             module.weight_function = []
             try:
-                weight, bias = self._cast(module, layer.int8_dtype, requantize=True)
+                weight, bias = self._cast(module, dtype, requantize=True)
             finally:
                 module.weight_function = functions
-        if isinstance(weight, QuantizedTensor) and not getattr(weight._params, "tiled", False):
+        if isinstance(weight, QuantizedTensor) and is_row_major(weight):
             return Int8Weight(
                 weight._qdata, weight._params.scale, bias, None if patches is None else patches.side_branch
             )
         dense = self._dense(weight, bias)
         return dense if patches is None else DenseWeight(patches(dense.weight), bias)
+
+    def _native(self, module: Module) -> Weight:
+        weight, bias = self._cast(module, module.weight.dtype, requantize=True)
+        if not isinstance(module.weight, QuantizedTensor):
+            return NativeWeight(with_unit_scale(weight, self.dtype), bias, quantizes_input=True)
+        if not (isinstance(weight, QuantizedTensor) and is_row_major(weight)):
+            notice("linears whose weights ComfyUI rearranges on the card run in 16 bits")
+            return NativeWeight(self._dense(weight, bias).weight, bias, self._smoothing(module))
+        quantizes_input = QUANT_ALGOS[module.quant_format].get("quantize_input", True)
+        input_scale = self._parameter(module, "input_scale", None)
+        return NativeWeight(weight.to(self.dtype), bias, self._smoothing(module), quantizes_input, input_scale)
+
+    def _smoothing(self, module: Module) -> Tensor | None:
+        return self._parameter(module, "pre_quant_scale", self.dtype)
+
+    def _parameter(self, module: Module, name: str, dtype: torch.dtype | None) -> Tensor | None:
+        parameter = getattr(module, name, None)
+        return None if parameter is None else comfy.model_management.cast_to_device(parameter, self.device, dtype)
 
     def _dense(self, weight: Tensor, bias: Tensor | None) -> DenseWeight:
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
@@ -120,6 +150,9 @@ class Held:
     def _cast(self, module: Module, dtype: Any, requantize: bool = False) -> tuple[Any, Tensor | None]:
         if not torch.compiler.is_compiling() and (resident := self._pin_resident(module, dtype)):
             return resident
+        if is_gguf(module) and module.is_ggml_quantized():
+            weight, bias = module.cast_bias_weight(dtype=dtype, device=self.device, bias_dtype=self.dtype)
+            return _plain(weight), _plain(bias)
         weight, bias, transfer = comfy.ops.cast_bias_weight(
             module,
             dtype=dtype,
@@ -129,9 +162,15 @@ class Held:
             compute_dtype=self.dtype,
             want_requant=requantize,
         )
+        weight, bias = _plain(weight), _plain(bias)
         if transfer[0] is None:  # no offload stream, so no shared buffer
             self._casts.append((module, weight, bias, transfer))
             return weight, bias
         copies = weight.clone(), None if bias is None else bias.clone()
         comfy.ops.uncast_bias_weight(module, weight, bias, transfer)
         return copies
+
+
+def _plain(tensor: Any) -> Any:
+    """ComfyUI-GGUF's tensor class spreads to every result, and its `clone` makes no copy."""
+    return tensor.as_subclass(Tensor) if type(tensor).__name__ == "GGMLTensor" else tensor

@@ -14,7 +14,7 @@ from .operands import (
     ACTIVATIONS,
     GROUP,
     RANK_STEP,
-    DenseWeight,
+    CalledWeight,
     Int8Weight,
     LowRank,
     Quantized,
@@ -40,8 +40,8 @@ def apply(
     rows: Rows, weight: Weight, *, residual: Residual | None = None, out: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
     """One layer, [rows, out]. `out` may have any row stride, and may be the residual's stream. Nothing is checked."""
-    if isinstance(weight, DenseWeight):
-        return finish(F.linear(rows.dense(), weight.weight, weight.bias), residual, out)
+    if isinstance(weight, CalledWeight):
+        return finish(weight(rows.dense_once()), residual, out)
     needs = (RAGGED_OUTPUT,) if weight.codes.shape[0] % 8 else ()
     return _choose(backend, rows, needs).multiply(rows, weight, residual, out)
 

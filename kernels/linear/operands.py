@@ -1,5 +1,6 @@
 """What goes into a linear: out = residual + gate * (activation(modulate(x)) @ weight.T + bias + low_rank(x))."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,7 +30,7 @@ class Modulation:
 
     def apply(self, x: Tensor) -> Tensor:
         norm = F.layer_norm if self.norm == "layer" else F.rms_norm
-        normed = norm(x.float(), x.shape[-1:], eps=self.eps)
+        normed = norm(x, x.shape[-1:], eps=self.eps)
         return torch.addcmul(table_rows(self.shift, self.index), normed, table_rows(self.scale, self.index)).to(x.dtype)
 
 
@@ -41,6 +42,7 @@ class Rows:
         self.activation = activation
         self.modulation = modulation  # never together with an activation
         self.quantized: Quantized | None = None  # filled by the first backend that needs it
+        self._dense: Tensor | None = None
 
     @property
     def width(self) -> int:
@@ -55,6 +57,11 @@ class Rows:
         if self.activation == "swiglu":
             return F.silu(self.x[:, : self.width]) * self.x[:, self.width :]
         return self.x
+
+    def dense_once(self) -> Tensor:
+        if self._dense is None:
+            self._dense = self.dense()
+        return self._dense
 
 
 @dataclass(frozen=True)
@@ -83,18 +90,33 @@ class LowRank:
     up: Tensor  # [out, rank], in the input's dtype
 
 
+class CalledWeight(ABC):
+    """A weight that other code multiplies by, so nothing is fused into its product."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """x @ weight.T + bias, [rows, out], in x's dtype."""
+
+    @abstractmethod
+    def outputs(self, start: int, stop: int) -> "CalledWeight":
+        """A view that computes only these output channels."""
+
+
 @dataclass(frozen=True)
-class DenseWeight:
+class DenseWeight(CalledWeight):
     """An exact linear: its input is not quantised."""
 
     weight: Tensor  # [out, in], in the input's dtype
     bias: Tensor | None = None
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
     def outputs(self, start: int, stop: int) -> "DenseWeight":
         return DenseWeight(self.weight[start:stop], None if self.bias is None else self.bias[start:stop])
 
 
-Weight = Int8Weight | DenseWeight
+Weight = Int8Weight | CalledWeight
 
 
 @dataclass(frozen=True)

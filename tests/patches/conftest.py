@@ -3,7 +3,9 @@
 import collections
 import functools
 import itertools
+import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -135,6 +137,19 @@ def thyme(host):
     return Thyme(host)
 
 
+@pytest.fixture(scope="session")
+def install_pack(host):
+    """A function that installs the pack that a variable names, or one file of it, and else skips the test."""
+
+    @functools.cache
+    def install(variable, file=""):
+        if not os.environ.get(variable):
+            pytest.skip(f"needs {variable}, a checkout of that node pack")
+        host.install(Path(os.environ[variable], file))
+
+    return install
+
+
 @pytest.fixture(autouse=True)
 def as_after_a_node(host):
     """ComfyUI's executor does this after each node that it runs."""
@@ -175,3 +190,23 @@ def ran(host, monkeypatch):
 def chunk_rows(host, monkeypatch):
     """A function that caps the rows in a chunk, so that a small model has several."""
     return lambda rows: monkeypatch.setattr(host.module("patches.chunks"), "MOST_ROWS", rows)
+
+
+@pytest.fixture
+def crossings(thyme, monkeypatch):
+    """A function that samples an offloaded model, and also gives the numbers of times that its linears were fetched."""
+    import comfy.ops
+
+    def sample(model, **options):
+        counts, dynamic = collections.Counter(), model.is_dynamic()
+        name = "cast_modules_with_vbar" if dynamic else "cast_bias_weight"
+        fetch = getattr(comfy.ops, name)
+        monkeypatch.setattr(
+            comfy.ops, name, lambda s, *a, **k: counts.update(s if dynamic else [s]) or fetch(s, *a, **k)
+        )
+        result = thyme.sample(model, **options)
+        layers = [layer for layer in model.model.diffusion_model.blocks.modules() if hasattr(layer, "in_features")]
+        assert all(layer._v_signature is None if dynamic else layer.weight.is_cpu for layer in layers)
+        return result, {counts[layer] for layer in layers}
+
+    return sample

@@ -53,7 +53,7 @@ def untraced_linears(host, monkeypatch):
     linear, calls = host.module("kernels.linear"), []
 
     def apply(rows, weight, apply=linear.apply, **options):
-        if not torch.compiler.is_compiling() and not isinstance(weight, linear.DenseWeight):
+        if not torch.compiler.is_compiling() and not isinstance(weight, linear.CalledWeight):
             calls.append(rows.width)
         return apply(rows, weight, **options)
 

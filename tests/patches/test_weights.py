@@ -1,14 +1,10 @@
-"""Conversion, formats and offloading."""
-
-import collections
-import json
+"""Conversion and offloading."""
 
 import pytest
 import torch
 
 from harness import models
 from harness.compare import relative_error
-from harness.measure import GPU
 
 MODES = ["classic", pytest.param("dynamic", marks=pytest.mark.gpu)]
 
@@ -92,38 +88,6 @@ def test_converted_weights_take_half_the_vram(host, thyme, mode):
     assert 0.45 < loaded[1] / loaded[0] < 0.6
 
 
-def requantized(state, layout, form, **options):
-    from comfy_kitchen.tensor import QuantizedTensor
-
-    state = dict(state)
-    for layer in models.block_linears(state):
-        weight = QuantizedTensor.from_float(state[f"{layer}.weight"].bfloat16(), layout, **options)
-        state.update(weight.state_dict(f"{layer}.weight"))
-        state[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps({"format": form}).encode()), dtype=torch.uint8)
-    return state
-
-
-@pytest.mark.parametrize("form", ["plain", "scaled"])
-def test_fp8_weights_become_int8_and_stay_close_to_themselves(host, thyme, ran, form):
-    if form == "plain":
-        model = host.load("fp8", thyme.state("wan"), "fp8_e4m3fn")
-    else:
-        model = host.load("fp8", requantized(thyme.state("wan"), "TensorCoreFP8Layout", "float8_e4m3fn"))
-    stock, patched = thyme.sample(model), thyme.both(model)
-    # On a GPU the stock model also rounds its activations to FP8.
-    assert relative_error(thyme.sample(patched), stock) < (0.05 if GPU else 0.02)
-    assert ran == {"block": 2}
-    assert set(storage_types(thyme, patched).values()) == {torch.int8}
-
-
-def test_4_bit_weights_are_never_made_larger(host, thyme, notices):
-    model = host.load("fp4", requantized(thyme.state("wan"), "TensorCoreNVFP4Layout", "nvfp4"))
-    patched = thyme.both(model)
-    assert patched.model_size() == model.model_size()
-    assert 0 < relative_error(thyme.sample(patched), thyme.sample(model)) < 0.015
-    assert "smaller than INT8" in notices()
-
-
 def test_a_width_that_cannot_be_rotated_stays_exact_and_says_so(host, thyme, notices, ran):
     model = host.load("odd", models.wan(ffn=320))
     stock, patched = thyme.sample(model), thyme.both(model)
@@ -155,24 +119,14 @@ def test_keep_exact_leaves_activations_unquantised_with_the_best_weight_at_hand(
     ("family", "patch"), [("wan_i2v", "both"), ("h3", "both"), ("wan", "attention"), ("h3", "linears")]
 )
 def test_offloaded_weights_cross_once_a_forward_and_give_the_same_bits(
-    thyme, monkeypatch, chunk_rows, family, patch, mode
+    thyme, crossings, chunk_rows, family, patch, mode
 ):
-    import comfy.ops
-
     chunk_rows(128)
     patched = getattr(thyme, patch)(thyme.load(family))
-    offloaded, casts, fetches = thyme.offloaded(patched, mode), collections.Counter(), collections.Counter()
     options = {"batch": 1 if family == "h3" else 2, "steps": 2}
-    resident = thyme.sample(patched, **options)
-    cast, fetch = comfy.ops.cast_bias_weight, comfy.ops.cast_modules_with_vbar
-    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.update([s]) or cast(s, *a, **k))
-    monkeypatch.setattr(comfy.ops, "cast_modules_with_vbar", lambda s, *a, **k: fetches.update(s) or fetch(s, *a, **k))
-
-    result = thyme.sample(offloaded, **options)
-
-    layers = [layer for layer in offloaded.model.diffusion_model.blocks.modules() if hasattr(layer, "in_features")]
-    assert all(layer._v_signature is None if mode == "dynamic" else layer.weight.is_cpu for layer in layers)
-    assert {(fetches if mode == "dynamic" else casts)[layer] for layer in layers} == {2}
+    offloaded, resident = thyme.offloaded(patched, mode), thyme.sample(patched, **options)
+    result, counts = crossings(offloaded, **options)
+    assert counts == {2}
     assert torch.equal(result, resident)
 
 
