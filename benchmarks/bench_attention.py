@@ -4,7 +4,6 @@
 calls are whole. `thyme-sage` is Sage through our API. Errors are relative L2, against float32 on sampled queries.
 """
 
-import math
 import sys
 from functools import cache, partial
 from pathlib import Path
@@ -36,7 +35,6 @@ SHAPES = {  # heads, queries, keys
 }
 HEAD_SIZE = 128
 LOUD_CHANNELS = [19, 34, 67, 82]
-LARGE_KEY_ERROR = 0.045  # any INT8 Q and K leave such a key's logit uncertain by nearly 1
 CAPTURED = ("dinov2", "smollm2")
 ERROR_LIMITS = {"thyme": 0.040, "thyme-accurate": 0.020, "thyme-mma": 0.020, "thyme-sage": 0.15}
 
@@ -49,7 +47,7 @@ def synthetic(report: Report, name: str, dtype: torch.dtype) -> None:
         q *= 0.6
     if name == "one-large-key":
         k[:, 7] *= 100
-    compare(report, q, k, v, prepared=name == "prepared", unavoidable=LARGE_KEY_ERROR * (name == "one-large-key"))
+    compare(report, q, k, v, prepared=name == "prepared")
 
 
 def captured(report: Report, model: str, dtype: torch.dtype) -> None:
@@ -57,7 +55,7 @@ def captured(report: Report, model: str, dtype: torch.dtype) -> None:
     compare(report, *(tensors[f"{model}.{part}"].to(DEVICE, dtype) for part in "qkv"))
 
 
-def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = False, unavoidable: float = 0) -> None:
+def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = False) -> None:
     sampled = checked_rows(q.shape[1])
     expected = _exact(q[:, sampled], k, v)
     peers = attention_peers.installed()
@@ -71,7 +69,7 @@ def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = Fa
             return {"error": error}
         backend, precision = ours[name]
         ran = attention.choose(backend, q.device, q.dtype, q.shape[3], precision).name
-        return {"error": error, "right": error <= math.hypot(ERROR_LIMITS[name], unavoidable), "ran": ran}
+        return {"error": error, "right": error <= ERROR_LIMITS[name], "ran": ran}
 
     peers_k = k.clone()  # Sage 1 writes into K
     calls = {name: partial(peer, q, peers_k, v) for name, peer in peers.items()}

@@ -37,6 +37,7 @@ def linears(dtype: torch.dtype) -> None:
 def attentions(dtype: torch.dtype) -> None:
     for backend, precision, dim in product(BACKENDS, ("fast", "accurate"), (64, 128)):
         q, k, v = (gaussian(1, *size, dim, dtype=dtype) for size in ((200, 2), (1159, 1), (1159, 1)))
+        k[:, [7, -1]] *= 100
         attention.attend(q, k, v, precision=precision, backend=backend)
         kv = prepare_kv(k[:, :33].clone(), v[:, :33].clone(), precision=precision, backend=backend)
         kv.write(k[:, :150].clone(), v[:, :150].clone(), 20)

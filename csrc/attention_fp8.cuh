@@ -37,8 +37,8 @@ struct Fp8Softmax {
     }
   }
 
-  // Afterwards the sums and the totals both hold everything so far. Returns the denominators.
-  DEVICE float2 close_window() {
+  // Afterwards the sums and the totals both hold everything so far. Returns their references and denominators.
+  DEVICE float4 close_window() {
     float4& state = totals[OUT_WORDS / 4][threadIdx.x];
     const float4 held = state;
     const float2 top = {fmaxf(held.x, references[0]), fmaxf(held.y, references[1])};
@@ -55,7 +55,7 @@ struct Fp8Softmax {
       total = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
     }
     references[0] = references[1] = NO_REFERENCE;
-    return all;
+    return {top.x, top.y, all.x, all.y};
   }
 
   DEVICE bool too_high(float peak, int r) const { return peak > references[r] + HIGHEST_PEAK; }

@@ -49,7 +49,7 @@ DEVICE void feed(Shared& shared, const AttentionArgs& a) {
     const u32 barrier = shared.ring.expect(at, 2 * TILE_BYTES + sizeof(BlockScales));
     copy_bytes(shared_address(stage.keys), a.kv.keys + block * TILE_BYTES, TILE_BYTES, barrier);
     copy_bytes(shared_address(stage.values), a.kv.values + block * TILE_BYTES, TILE_BYTES, barrier);
-    copy_bytes(shared_address(shared.scales + at.stage), a.kv.scales + block, sizeof(BlockScales), barrier);
+    copy_bytes(shared_address(shared.scales + at.stage), &a.kv.notes[block].scales, sizeof(BlockScales), barrier);
   }
 }
 
@@ -124,8 +124,8 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
     if (++block % WINDOW == 0) softmax.close_window();
   }
   take_block(int(a.kv.length) - whole_blocks * BLOCK, whole_blocks % WINDOW == 0, true);
-  const float2 denominators = softmax.close_window();
-  store_output(a, first_query(a) + 16 * warp, softmax.sums, {denominators.x, denominators.y});
+  const float4 all = softmax.close_window();
+  store_output(a, first_query(a) + 16 * warp, softmax.sums, {all.z, all.w}, {all.x, all.y});
 }
 
 #else

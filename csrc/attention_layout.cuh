@@ -10,8 +10,9 @@
 constexpr int BLOCK = 128, TILE_BYTES = BLOCK * HEAD_DIM;
 static_assert(HEAD_DIM == 64 || HEAD_DIM == 128, "a row of keys is one swizzle wide");
 
-// Rows of the statistics, float32 [batch, key heads, STATISTICS, HEAD_DIM].
-enum Statistic { K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, STATISTICS };
+// Rows of the statistics, float32 [batch, key heads, STATISTICS, HEAD_DIM]. The last starts as zeros, and its
+// first entry is set once the head has had a loud key.
+enum Statistic { K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_LOUD_KEYS, STATISTICS };
 
 // A number is its code times its scale. Lane t of a quad sees only the keys with key / 4 % 4 == t, so those can have a
 // scale of their own at no cost.
@@ -20,6 +21,24 @@ struct alignas(16) BlockScales {
   float value, log2_value, inverse_value, unused;
 };
 
+// Each group of keys that share a scale may have one that is loud; see loud_keys.cuh.
+constexpr int NO_KEY = -1;
+struct alignas(16) LoudKey {
+  int key;
+  float scale, unused[2];
+  i8 fine[HEAD_DIM];
+};
+
+struct BlockNotes {
+  BlockScales scales;
+  LoudKey loud[4];
+};
+static_assert(sizeof(BlockNotes) == 4 * (24 + HEAD_DIM), "the launcher's figure");
+
+DEVICE float value_of(u8 code, bool fp8) {
+  return fp8 ? __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f : i8(code);
+}
+
 // In a product's fragments a lane holds columns 2t and 2t + 1 of every 8, and as an 8-bit operand it must hold 4t to
 // 4t + 3 of every 16. With K's rows in this order, the scores come out as the operand for V in its natural order.
 DEVICE u32 key_row(u32 key) { return (key & ~15u) | (key & 2) << 2 | (key & 12) >> 1 | (key & 1); }
@@ -27,8 +46,8 @@ DEVICE u32 key_row(u32 key) { return (key & ~15u) | (key & 2) << 2 | (key & 12) 
 struct Blocks {
   u8* keys;
   u8* values;
-  BlockScales* scales;
-  const float* statistics;
+  BlockNotes* notes;
+  float* statistics;
   i64 heads, capacity, length;  // capacity in blocks a head; length in keys
 };
 

@@ -59,14 +59,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
   }
 
   IntegerSoftmax<true> softmax;
-  const BlockScales* scales = a.kv.scales + first_block;
+  const BlockNotes* notes = a.kv.notes + first_block;
   const bool lags = warp >= THREADS / 64;
   u32 reading = 0, previous = 2 * STAGE_BYTES;
   // Past this barrier the next block has landed, and no warp still reads the previous one.
   const auto meet = [&] { copies_wait<0>(), fetch(previous, keys_left > 2 * BLOCK); };
   copies_wait<1>();
   _Pragma("unroll 1") do {
-    const float key_scale = __ldg(scales->key + threadIdx.x % 4), value_scale = __ldg(&scales->value);
+    const float key_scale = __ldg(notes->scales.key + threadIdx.x % 4), value_scale = __ldg(&notes->scales.value);
     u32 words[64], p[16], product[OUT_WORDS];
     multiply<HEAD_DIM, BLOCK>(words, q, ring + reading, [](auto... operands) { mma_s8(operands...); });
     if (lags) meet();
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
     if (!lags) meet();
     previous = reading;
     reading = reading == 2 * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
-    ++scales, keys_left -= BLOCK;
+    ++notes, keys_left -= BLOCK;
   } while (keys_left > 0);
   softmax.store(a, warp_row);
 }

@@ -9,6 +9,7 @@ struct AttentionArgs {
   const i8* q;            // [batch, queries, heads, HEAD_DIM]
   const float* q_scales;  // [batch, queries, heads]
   u16* out;               // like q
+  float* log_totals;      // like q_scales: the base-2 logarithm of softmax's denominator
   i64 queries, heads;
   i64 start, block_queries;  // the first block's first query, and how many each takes
 };
@@ -79,11 +80,15 @@ DEVICE u32 pack_probabilities(float a, float b, float c, float d) {
 #endif
 }
 
-// out = sums / denominator, with V's centring and gain undone. Each lane of a quad has the whole denominator.
-DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums, const float (&denominators)[2]) {
+// out = sums / denominator, with V's centring and gain undone. Each lane of a quad has the whole denominator,
+// which counts in units of 2 ^ reference.
+DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums, const float (&denominators)[2],
+                         const float (&references)[2]) {
   const float* statistics = a.kv.statistics + key_head(a) * i64(STATISTICS * HEAD_DIM) + threadIdx.x % 4 * 2;
   const int row = warp_row + threadIdx.x % 32 / 4;
-  const auto finite = [](float x) { return max_or_nan(min_or_nan(x, ELEMENT::LARGEST), -ELEMENT::LARGEST); };
+  UNROLL for (int r = 0; r < 2; ++r)
+    if (threadIdx.x % 4 == r && row + 8 * r < int(a.queries))
+      a.log_totals[query_index(a, row + 8 * r)] = references[r] + fast_log2(fmaxf(denominators[r], SMALLEST_SCALE));
   UNROLL for (int vector = 0; vector < HEAD_DIM / 32; ++vector) {
     u32 words[2][4];
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -92,8 +97,9 @@ DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums
       const float2 gain = __ldg(reinterpret_cast<const float2*>(statistics + V_GAIN * HEAD_DIM + 8 * tile));
       UNROLL for (int r = 0; r < 2; ++r) {
         const float share = fast_reciprocal(max_or_nan(denominators[r], SMALLEST_SCALE));
-        words[r][i] = ELEMENT::pack(finite(fmaf(sums[4 * tile + 2 * r] * share, fast_reciprocal(gain.x), mean.x)),
-                                    finite(fmaf(sums[4 * tile + 2 * r + 1] * share, fast_reciprocal(gain.y), mean.y)));
+        const float* pair = sums + 4 * tile + 2 * r;
+        words[r][i] = ELEMENT::pack(saturated<ELEMENT>(fmaf(pair[0] * share, fast_reciprocal(gain.x), mean.x)),
+                                    saturated<ELEMENT>(fmaf(pair[1] * share, fast_reciprocal(gain.y), mean.y)));
       }
     }
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -145,7 +151,8 @@ struct IntegerSoftmax {
   }
 
   DEVICE void store(const AttentionArgs& a, int warp_row) const {
-    store_output(a, warp_row, sums, {quad_sum(denominators[0]), quad_sum(denominators[1])});
+    store_output(a, warp_row, sums, {quad_sum(denominators[0]), quad_sum(denominators[1])},
+                 {references[0] - LOG2_255, references[1] - LOG2_255});
   }
 
   DEVICE bool too_high(int r) const { return peaks[r] > references[r] + FAR; }

@@ -99,6 +99,11 @@ DEVICE float min_or_nan(float a, float b) {
   return result;
 }
 
+template <class E>
+DEVICE float saturated(float x) {
+  return max_or_nan(min_or_nan(x, E::LARGEST), -E::LARGEST);
+}
+
 #define APPROXIMATE(name, instruction)                               \
   DEVICE float name(float x) {                                       \
     float result;                                                    \

@@ -3,13 +3,13 @@
 //   QUERIES  balanced, rotated, int8 in that layout, with a scale for each token and head
 //   KEYS     centred, balanced, rotated, int8 in the blocks of attention_layout.cuh
 //   SAGE     centred if a mean is given, int8 in that layout, with a scale for each head of THREADS / 4 tokens
+//   MEND     as for QUERIES but unquantised, to mend attention's output for loud keys; most heads have none
 // A quad takes a token, and a block takes the tokens that share a scale, through several heads.
-#include "attention_layout.cuh"
-#include "norm_rope.cuh"
+#include "loud_keys.cuh"
 
-enum Target { PLAIN, QUERIES, KEYS, SAGE };
+enum Target { PLAIN, QUERIES, KEYS, SAGE, MEND };
 constexpr int TOKENS = THREADS / 4;
-constexpr bool LOADS_AHEAD = THREADS < 512;  // the largest block has no registers for the next head
+constexpr bool LOADS_AHEAD = THREADS < 512 && TARGET != MEND;  // the others have no registers for the next head
 static_assert(TARGET != KEYS || TOKENS == BLOCK / 4, "a block of keys has four scales");
 
 struct EntryArgs {
@@ -21,8 +21,9 @@ struct EntryArgs {
   const u8* rope;
   i64 rope_batch_stride, rope_token_stride;  // in bytes
   void* out;
-  float* scales;
-  double multiplier;  // for the queries' scales
+  float* scales;      // for MEND: attention's log_totals
+  i64 fp8_values;     // for MEND
+  double multiplier;  // from a product of rotated Q and K to a logit
   const u16* mean;    // for SAGE: [batch, heads, HEAD_DIM]
   i64 start;          // for KEYS: where the first token goes
   Blocks kv;
@@ -69,9 +70,24 @@ DEVICE void store_codes(const EntryArgs& a, i64 index, const Head& v, float inve
     *reinterpret_cast<uint2*>(static_cast<i8*>(a.out) + index * HEAD_DIM + first_channel(c)) = codes_of(v[c], inverse);
 }
 
-DEVICE void write_query(const EntryArgs& a, Head& v, int key_head, i64 index, bool present) {
-  const float* statistics = a.kv.statistics + (blockIdx.z * a.kv.heads + key_head) * STATISTICS * HEAD_DIM;
-  apply_statistic(v, statistics + Q_GAIN * HEAD_DIM, [](float x, float gain) { return x * gain; });
+DEVICE i64 stored_head_of(const EntryArgs& a, int head) {
+  return blockIdx.z * a.kv.heads + head / (TARGET == KEYS ? 1 : u32(a.heads) / u32(a.kv.heads));
+}
+
+DEVICE float* statistic_of(const EntryArgs& a, int head, Statistic row) {
+  return a.kv.statistics + (stored_head_of(a, head) * STATISTICS + row) * HEAD_DIM;
+}
+
+DEVICE void mend_query(const EntryArgs& a, Head& v, int head, i64 index, bool present) {
+  const float multiplier = a.multiplier;
+  apply_statistic(v, statistic_of(a, head, Q_GAIN), [&](float x, float gain) { return x * gain * multiplier; });
+  rotate(v);
+  u16* out = static_cast<u16*>(a.out) + index * HEAD_DIM;
+  mend(a.kv, stored_head_of(a, head), v, a.scales[index], a.fp8_values, out, present);
+}
+
+DEVICE void write_query(const EntryArgs& a, Head& v, int head, i64 index, bool present) {
+  apply_statistic(v, statistic_of(a, head, Q_GAIN), [](float x, float gain) { return x * gain; });
   rotate(v);
   const float scale = int8_scale(quad_max(peak_of(v)), 0.f), multiplier = a.multiplier;
   if (!present) return;
@@ -81,30 +97,46 @@ DEVICE void write_query(const EntryArgs& a, Head& v, int key_head, i64 index, bo
   if (threadIdx.x % 4 == 0) a.scales[index] = min_or_nan(scale * fabsf(multiplier), 1.f);
 }
 
+// A key that is not fresh takes back what its codes stand for.
+DEVICE void restore_key(Head& v, u8* tile, int key, bool kept, float scale, LoudKey& loud) {
+  const bool was_loud = kept && loud.key == key;
+  UNROLL for (int c = 0; c < CHUNKS; ++c) {
+    const uint2 codes = kept ? *key_codes(tile, key, c) : uint2{}, fine = was_loud ? *fine_codes(loud, c) : uint2{};
+    const float step = was_loud ? loud.scale : kept ? scale : 0.f;
+    UNROLL for (int e = 0; e < 8; ++e) v[c][e] = fmaf(code_at(fine, e), 1 / FINE_STEPS, code_at(codes, e)) * step;
+  }
+}
+
 DEVICE void write_key(const EntryArgs& a, Head& v, int head, int key, float* slots) {
   const Range range = {int(a.start), int(a.start + a.tokens), int(a.kv.length)};
-  const i64 stored_head = blockIdx.z * a.kv.heads + head, block = stored_head * a.kv.capacity + key / BLOCK;
-  const float* statistics = a.kv.statistics + stored_head * STATISTICS * HEAD_DIM;
-  apply_statistic(v, statistics + K_MEAN * HEAD_DIM, [](float x, float mean) { return x - mean; });
-  apply_statistic(v, statistics + K_GAIN * HEAD_DIM, [](float x, float gain) { return x * gain; });
+  const int own_block = range.start / BLOCK + blockIdx.x / 4;
+  const i64 block = stored_head_of(a, head) * a.kv.capacity + own_block;
+  apply_statistic(v, statistic_of(a, head, K_MEAN), [](float x, float mean) { return x - mean; });
+  apply_statistic(v, statistic_of(a, head, K_GAIN), [](float x, float gain) { return x * gain; });
   rotate(v);
 
   u8* tile = a.kv.keys + block * TILE_BYTES;
-  const auto place = [&](int c) {
-    return reinterpret_cast<uint2*>(tile + swizzled<HEAD_DIM>(key_row(key % BLOCK), first_channel(c)));
-  };
-  float* stored_scale = a.kv.scales[block].key + blockIdx.x % 4;
-  const float old_scale = range.keeps_some(key / BLOCK) ? *stored_scale : 0.f;
-  if (!range.fresh(key)) {
-    UNROLL for (int c = 0; c < CHUNKS; ++c) {
-      const uint2 codes = range.kept(key) ? *place(c) : uint2{};
-      UNROLL for (int e = 0; e < 8; ++e)
-        v[c][e] = range.kept(key) ? i8((e < 4 ? codes.x : codes.y) >> e % 4 * 8) * old_scale : 0.f;
-    }
+  BlockNotes& notes = a.kv.notes[block];
+  LoudKey& loud = notes.loud[blockIdx.x % 4];
+  const float old_scale = range.keeps_some(own_block) ? notes.scales.key[blockIdx.x % 4] : 0.f;
+  if (!range.fresh(key)) restore_key(v, tile, key, range.kept(key), old_scale, loud);
+
+  const float lane_peak = peak_of(v), peak = block_peak(lane_peak, slots);
+  float shared_peak = peak;
+  bool is_loud = false;
+  if (threadIdx.x == 0) loud.key = NO_KEY;
+  if (peak > LOUD_PEAK) {
+    const bool stands_out = quad_max(lane_peak) * LOUD_RATIO > peak;
+    if (__syncthreads_count(stands_out) == 4)
+      is_loud = stands_out, shared_peak = block_peak(stands_out ? 0.f : lane_peak, slots);
   }
-  const float scale = int8_scale(block_peak(peak_of(v), slots), old_scale);
-  UNROLL for (int c = 0; c < CHUNKS; ++c) *place(c) = codes_of(v[c], fast_reciprocal(scale));
-  if (threadIdx.x == 0) *stored_scale = scale;
+  const float shared_scale = int8_scale(shared_peak, old_scale), scale = is_loud ? peak * (1.f / 127) : shared_scale;
+  if (threadIdx.x == 0) notes.scales.key[blockIdx.x % 4] = shared_scale;
+  UNROLL for (int c = 0; c < CHUNKS; ++c) {
+    *key_codes(tile, key, c) = codes_of(v[c], fast_reciprocal(scale));
+    if (is_loud) *fine_codes(loud, c) = fine_codes_of(v[c], fast_reciprocal(scale));
+  }
+  if (is_loud) loud.key = key, loud.scale = scale, *statistic_of(a, head, HAS_LOUD_KEYS) = 1.f;
 }
 
 // The floor, and the order of the arithmetic, are SageAttention's.
@@ -122,7 +154,7 @@ DEVICE void write_for_sage(const EntryArgs& a, Head& v, int head, i64 index, boo
   if (threadIdx.x == 0) a.scales[stored_head * gridDim.x + blockIdx.x] = peak * (1.f / 127);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 ? 1 : 3) entry(const EntryArgs a) {
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 || TARGET == MEND ? 1 : 3) entry(const EntryArgs a) {
   __shared__ float slots[2][32];
   const int quad = threadIdx.x / 4;
   const int key = (int(a.start) / BLOCK + blockIdx.x / 4) * BLOCK + quad / 4 * 16 + blockIdx.x % 4 * 4 + quad % 4;
@@ -134,6 +166,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 ? 1 : 3) ent
   const int first_head = blockIdx.y * int(a.heads_a_block),
             stop_head = min(first_head + int(a.heads_a_block), int(a.heads));
 
+  if constexpr (TARGET == MEND) {
+    const int head = min(first_head + int(threadIdx.x % 32), stop_head - 1);
+    if (!__any_sync(ALL_LANES, *statistic_of(a, head, HAS_LOUD_KEYS))) return;
+  }
+
   uint4 inputs[CHUNKS];
   const auto load = [&](int head) {
     UNROLL for (int c = 0; c < CHUNKS; ++c) inputs[c] = load16(x + head * a.head_stride + first_channel(c));
@@ -142,6 +179,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 ? 1 : 3) ent
   const Rope rope(a.rope + blockIdx.z * a.rope_batch_stride + token * a.rope_token_stride);
   const float mean_square = HEAD_NORM == ALL_HEADS ? __ldg(a.mean_square + row) : 0.f;
   _Pragma("unroll 1") for (int head = first_head; head < stop_head; ++head) {
+    if (TARGET == MEND && !*statistic_of(a, head, HAS_LOUD_KEYS)) continue;
     if (!LOADS_AHEAD) load(head);
     Head v;
     UNROLL for (int c = 0; c < CHUNKS; ++c) unpack8<ELEMENT>(inputs[c], v[c]);
@@ -151,7 +189,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 ? 1 : 3) ent
     rope.turn(v);
 
     const i64 index = row * a.heads + head;
-    if constexpr (TARGET == QUERIES) write_query(a, v, head / (u32(a.heads) / u32(a.kv.heads)), index, token == wanted);
+    if constexpr (TARGET == QUERIES) write_query(a, v, head, index, token == wanted);
+    if constexpr (TARGET == MEND) mend_query(a, v, head, index, token == wanted);
     if constexpr (TARGET == KEYS) write_key(a, v, head, key, slots[head % 2]);
     if constexpr (TARGET == SAGE) write_for_sage(a, v, head, index, token == wanted, slots[head % 2]);
     if (TARGET == PLAIN && token == wanted) {

@@ -18,11 +18,6 @@ DEVICE float fp8_scale(float peak) {
   return least == least ? __uint_as_float((__float_as_uint(least) + 0x7fffff) & 0x7f800000) : least;
 }
 
-DEVICE float decode(u8 code) {
-  if constexpr (!FP8) return i8(code);
-  return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(const ValuesArgs a) {
   __shared__ float slots[32];
   const Range range = {int(a.start), int(a.start + a.tokens), int(a.kv.length)};
@@ -43,10 +38,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(cons
 
   // Nearly every tile is wholly fresh, and gets code with no conditions in it.
   const auto quantize = [&](bool whole) {
-    const float old_scale = !whole && range.keeps_some(own_block) ? a.kv.scales[block].value : 0.f;
+    const float old_scale = !whole && range.keeps_some(own_block) ? a.kv.notes[block].scales.value : 0.f;
     const auto value = [&](int i, int e) {
       if (!whole && !range.fresh(first_key + i))
-        return range.kept(first_key + i) ? decode(place(e)[i]) * old_scale : 0.f;
+        return range.kept(first_key + i) ? value_of(place(e)[i], FP8) * old_scale : 0.f;
       const float2 pair =
           ELEMENT::unpack(e < 2 ? inputs[i].x : e < 4 ? inputs[i].y : e < 6 ? inputs[i].z : inputs[i].w);
       return ((e % 2 ? pair.y : pair.x) - means[e]) * gains[e];
@@ -70,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(cons
       *reinterpret_cast<uint4*>(place(e)) = {word(0), word(4), word(8), word(12)};
     }
     if (threadIdx.x == 0)
-      *reinterpret_cast<float4*>(&a.kv.scales[block].value) = {scale, fast_log2(scale), inverse, 0.f};
+      *reinterpret_cast<float4*>(&a.kv.notes[block].scales.value) = {scale, fast_log2(scale), inverse, 0.f};
   };
   if (range.fresh(own_block * BLOCK) && range.fresh(own_block * BLOCK + BLOCK - 1)) quantize(true);
   else quantize(false);

@@ -34,7 +34,12 @@ def variants(arch: int) -> list[Variant]:
             if hopper or not fp8:
                 found += [tiles.variant(hopper, dtype, dim, fp8), values_variant(dtype, dim, fp8)]
         for dim, norm, *rope in _ENTRIES:
-            targets = (entry_kernel.QUERIES, entry_kernel.KEYS, *((entry_kernel.PLAIN,) if norm else ()))
+            targets = (
+                entry_kernel.QUERIES,
+                entry_kernel.KEYS,
+                entry_kernel.MEND,
+                *((entry_kernel.PLAIN,) if norm else ()),
+            )
             found += [entry_kernel.variant(dtype, dim, target, norm, *rope) for target in targets]
             found += [
                 entry_kernel.variant(dtype, dim, entry_kernel.SAGE, norm, *rope, tokens=tokens)

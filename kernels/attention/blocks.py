@@ -11,13 +11,12 @@ from .backend import grown
 
 BLOCK = 128
 HEAD_DIMS = (64, 128)
-_SCALES_A_BLOCK = 8
 
 
 class Blocks(NamedTuple):
     keys: Tensor  # bytes [batch, heads, blocks, BLOCK * dim]
     values: Tensor  # the same
-    scales: Tensor  # float32 [batch, heads, blocks, 8]
+    notes: Tensor  # float32 [batch, heads, blocks, 24 + dim]: 8 of scales, and then loud keys
     statistics: Tensor
 
     @classmethod
@@ -25,11 +24,11 @@ class Blocks(NamedTuple):
         batch, heads, _, dim = statistics.shape
         shape = batch, heads, ceil_div(tokens, BLOCK)
         keys, values = (statistics.new_empty(*shape, BLOCK * dim, dtype=torch.uint8) for _ in range(2))
-        return cls(keys, values, statistics.new_empty(*shape, _SCALES_A_BLOCK), statistics)
+        return cls(keys, values, statistics.new_empty(*shape, 24 + dim), statistics)
 
     def holding(self, tokens: int) -> "Blocks":
         count = ceil_div(tokens, BLOCK)
-        return Blocks(grown(self.keys, count), grown(self.values, count), grown(self.scales, count), self.statistics)
+        return Blocks(grown(self.keys, count), grown(self.values, count), grown(self.notes, count), self.statistics)
 
     def fields(self, length: int) -> tuple[Field, ...]:
         return (*self, self.keys.shape[1], self.keys.shape[2], length)

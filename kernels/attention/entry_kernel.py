@@ -15,7 +15,7 @@ from ..tensors import ceil_div, vectorizable
 from .blocks import BLOCK, HEAD_DIMS, Blocks
 from .entry import NO_ENTRY, Entry
 
-PLAIN, QUERIES, KEYS, SAGE = range(4)
+PLAIN, QUERIES, KEYS, SAGE, MEND = range(5)
 NO_NORM, EACH_HEAD, ALL_HEADS = range(3)
 _TOKENS_A_BLOCK = 32
 _MOST_HEADS_A_BLOCK = 8  # enough to make a token's RoPE table cheap
@@ -80,6 +80,13 @@ def write_keys(k: Tensor, entry: Entry, blocks: Blocks, start: int, length: int)
     _write_keys(*_steps(k, entry), *blocks, start, length)
 
 
+def mend(
+    q: Tensor, entry: Entry, blocks: Blocks, length: int, fp8: bool, multiplier: float, out: Tensor, log_totals: Tensor
+) -> None:
+    """Gives loud keys their true weight in attention's `out`; see csrc/loud_keys.cuh."""
+    _mend(*_steps(q, entry), *blocks, length, fp8, multiplier, out, log_totals)
+
+
 def sage_quantize(
     x: Tensor, entry: Entry, group_tokens: int, padded_to: int, mean: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -91,13 +98,19 @@ def sage_quantize(
     return codes, scales
 
 
-def _steps(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor | None, Tensor | None, float, Tensor | None, bool]:
-    """The entry as an op's arguments."""
+def fusable(x: Tensor, entry: Entry) -> tuple[Tensor, Entry]:
+    """Does what the kernel cannot, or needs beforehand. Asking again about the result costs nothing."""
     if entry.rope is not None and entry.rope.shape[2] % 16:
         notice("RoPE on a number of pairs that is no multiple of 16 runs unfused")
-        x, entry = entry.apply(x), NO_ENTRY
+        return entry.apply(x), NO_ENTRY
     if entry.weight is not None and entry.weight.ndim == 2 and entry.mean_square is None:
-        entry = entry._replace(mean_square=mean_square(x))
+        return x, entry._replace(mean_square=mean_square(x))
+    return x, entry
+
+
+def _steps(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor | None, Tensor | None, float, Tensor | None, bool]:
+    """The entry as an op's arguments."""
+    x, entry = fusable(x, entry)
     return x, entry.weight, entry.mean_square, entry.eps, entry.rope, entry.split_half
 
 
@@ -127,11 +140,11 @@ def _write_tokens(
     groups = scales.shape[2] if target == SAGE and scales is not None else ceil_div(x.shape[1], group_tokens)
     mean = None if mean is None else vectorizable(mean.contiguous())
     key_heads = 0 if statistics is None else statistics.shape[1]
-    destination = (out, scales, float(multiplier), mean, 0, None, None, None, statistics, key_heads, 0, 0)
+    destination = (out, scales, 0, float(multiplier), mean, 0, None, None, None, statistics, key_heads, 0, 0)
     _launch(x, weight, squares, eps, rope, split_half, target, group_tokens, groups, destination)
 
 
-@kernel_op("keys", "scales")
+@kernel_op("keys", "notes", "statistics")
 def _write_keys(
     x: Tensor,
     weight: Tensor | None,
@@ -141,14 +154,37 @@ def _write_keys(
     split_half: bool,
     keys: Tensor,
     values: Tensor,
-    scales: Tensor,
+    notes: Tensor,
     statistics: Tensor,
     start: int,
     length: int,
 ) -> None:
     groups = (ceil_div(start + x.shape[1], BLOCK) - start // BLOCK) * BLOCK // _TOKENS_A_BLOCK
-    destination = (None, None, 0.0, None, start, *Blocks(keys, values, scales, statistics).fields(length))
+    destination = (None, None, 0, 0.0, None, start, *Blocks(keys, values, notes, statistics).fields(length))
     _launch(x, weight, squares, eps, rope, split_half, KEYS, _TOKENS_A_BLOCK, groups, destination)
+
+
+@kernel_op("out")
+def _mend(
+    x: Tensor,
+    weight: Tensor | None,
+    squares: Tensor | None,
+    eps: float,
+    rope: Tensor | None,
+    split_half: bool,
+    keys: Tensor,
+    values: Tensor,
+    notes: Tensor,
+    statistics: Tensor,
+    length: int,
+    fp8: bool,
+    multiplier: float,
+    out: Tensor,
+    log_totals: Tensor,
+) -> None:
+    groups, blocks = ceil_div(x.shape[1], _TOKENS_A_BLOCK), Blocks(keys, values, notes, statistics)
+    destination = (out, log_totals, fp8, float(multiplier), None, 0, *blocks.fields(length))
+    _launch(x, weight, squares, eps, rope, split_half, MEND, _TOKENS_A_BLOCK, groups, destination)
 
 
 def _launch(

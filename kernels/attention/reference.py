@@ -2,6 +2,7 @@
 
 Q and K are balanced, rotated and INT8: Q with a scale for each token, and K with four for each block of 128 keys.
 `fast` multiplies P and V in FP8. `accurate` multiplies unsigned 8-bit P by INT8 V, each scaled block by block.
+A loud key is left unquantised, and meets unquantised Q.
 """
 
 import math
@@ -41,6 +42,18 @@ def _on_fp8_grid(x: Tensor) -> Tensor:
     return (x / step).round() * step
 
 
+def _in_groups(keys: Tensor) -> Tensor:
+    """Runs of four keys take turns among a block's four scales, as the threads of a quad hold them."""
+    return keys.unflatten(2, (-1, 8, 4, 4))
+
+
+def _loud(groups: Tensor) -> Tensor:
+    """The keys that csrc/loud_keys.cuh sets aside."""
+    peaks = groups.abs().amax(-1, keepdim=True)
+    stands_out = 3 * peaks > peaks.amax((3, 5), keepdim=True)
+    return stands_out & (stands_out.sum((3, 5), keepdim=True) == 1) & (peaks > 16 * groups.shape[-1] ** 0.5)
+
+
 class ReferenceKV(PreparedKV):
     """Holds what the codes stand for, in float32, as [batch, heads, tokens, dim]."""
 
@@ -62,9 +75,9 @@ class ReferenceKV(PreparedKV):
         self.values[:, :, start:stop] = (v.transpose(1, 2) - frozen[V_MEAN]) * frozen[V_GAIN]
         for storage in (self.keys, self.values):
             storage[:, :, max(stop, self.length) : touched.stop] = 0
-        # Runs of four keys take turns among a block's four scales, as the threads of a quad hold them.
-        keys = self.keys[:, :, touched].unflatten(2, (-1, 8, 4, 4))
-        keys.copy_(_on_int8_grid(keys, (3, 5, 6)))
+        keys = _in_groups(self.keys[:, :, touched])
+        loud = _loud(keys)
+        keys.copy_(torch.where(loud, keys, _on_int8_grid(keys * ~loud, (3, 5, 6))))
         values = self.values[:, :, touched].unflatten(2, (-1, BLOCK))
         values.copy_(_on_fp8_grid(2 * values) / 2 if self.fp8 else _on_int8_grid(values, (3, 4)))
 
@@ -72,21 +85,25 @@ class ReferenceKV(PreparedKV):
         frozen = self.statistics.split(1, 2)
         # Query heads that share a key head are just more of its queries.
         queries = entry.apply(q).transpose(1, 2).reshape(self.batch, self.heads, -1, self.dim)
-        queries = _on_int8_grid(hadamard(queries * frozen[Q_GAIN]), (3,)) * (scale * math.log2(math.e) / self.dim)
+        queries = hadamard(queries * frozen[Q_GAIN]) * (scale * math.log2(math.e) / self.dim)
+        held = self.keys[:, :, : ceil_div(self.length, BLOCK) * BLOCK]
+        loud = _loud(_in_groups(held)).flatten(2)[:, :, None, : self.length]
         at_once = max(1, _SCORES_AT_ONCE // (self.batch * self.heads * self.length))
-        out = torch.cat([self._weighted_values(part) for part in queries.split(at_once, 2)], 2)
+        out = torch.cat([self._weighted_values(part, loud) for part in queries.split(at_once, 2)], 2)
         largest = torch.finfo(q.dtype).max
         out = (out / frozen[V_GAIN] + frozen[V_MEAN]).clamp(-largest, largest).to(q.dtype)
         return out.reshape(self.batch, q.shape[2], -1, self.dim).transpose(1, 2).contiguous()
 
-    def _weighted_values(self, queries: Tensor) -> Tensor:
-        scores = queries @ self.keys[:, :, : self.length].mT
+    def _weighted_values(self, queries: Tensor, loud: Tensor) -> Tensor:
+        keys = self.keys[:, :, : self.length].mT
+        scores = torch.where(loud, queries @ keys, _on_int8_grid(queries, (3,)) @ keys)
         scores = scores - scores.amax(-1, keepdim=True)
-        blocks = F.pad(scores, (0, -self.length % BLOCK), value=-torch.inf).unflatten(-1, (-1, BLOCK))
+        blocks = F.pad(scores.masked_fill(loud, -1e30), (0, -self.length % BLOCK), value=-torch.inf)
+        blocks = blocks.unflatten(-1, (-1, BLOCK))
         peaks = blocks.amax(-1, keepdim=True)
         p = (blocks - peaks).exp2()
-        p = _on_fp8_grid(p * 128) if self.fp8 else (p * 255).round()
-        p = (p * peaks.exp2()).flatten(-2)[..., : self.length]
+        p = _on_fp8_grid(p * 128) / 128 if self.fp8 else (p * 255).round() / 255
+        p = torch.where(loud, scores.exp2(), (p * peaks.exp2()).flatten(-2)[..., : self.length])
         return p @ self.values[:, :, : self.length] / p.sum(-1, keepdim=True)
 
     @property

@@ -15,7 +15,7 @@ from ..tensors import vectorizable
 from .backend import SAMPLE_TOKENS, Sample
 
 # Rows of the result, as csrc/attention_layout.cuh numbers them.
-K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN = range(5)
+K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_LOUD_KEYS, STATISTICS = range(7)
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def variant(dtype: torch.dtype, dim: int) -> Variant:
 def measure_fused(sample: Sample) -> Tensor:
     """`measure`, by csrc/statistics.cu."""
     batch, tokens, heads, dim = sample.k.shape
-    out = sample.k.new_empty(batch, heads, 5, dim, dtype=torch.float32)
+    out = sample.k.new_empty(batch, heads, STATISTICS, dim, dtype=torch.float32)
     if tokens:
         _statistics(sample.k[:, :SAMPLE_TOKENS], sample.v[:, :SAMPLE_TOKENS], sample.q, out)
     return out
@@ -44,10 +44,10 @@ def _statistics(k: Tensor, v: Tensor, q: Tensor | None, out: Tensor) -> None:
 
 
 def measure(sample: Sample) -> Tensor:
-    """float32 [batch, key heads, 5, dim]."""
+    """float32 [batch, key heads, STATISTICS, dim]."""
     batch, tokens, heads, dim = sample.k.shape
     if sample.k.numel() == 0:
-        return sample.k.new_zeros(batch, heads, 5, dim, dtype=torch.float32)
+        return sample.k.new_zeros(batch, heads, STATISTICS, dim, dtype=torch.float32)
     variance, mean = torch.var_mean(_tamed(torch.stack([sample.k, sample.v]).float()), 2, correction=0)
     k_spread, v_spread = _spread(variance + mean.square() * 2**-20, tokens)
     q_spread: Tensor | float = 1.0
@@ -59,7 +59,7 @@ def measure(sample: Sample) -> Tensor:
     k_gain = k_gain / (k_gain * k_spread).mean(-1, keepdim=True) * _signs(dim, k_gain.device)
     # A mean that is only the sample's noise would give long FP8 sums a drift, which Hopper's accumulator truncates.
     v_mean = mean[1] * (mean[1].square() * (tokens / 25) > variance[1])
-    return torch.stack([mean[0], k_gain, 1 / k_gain, v_mean, 1 / v_spread], 2)
+    return torch.stack([mean[0], k_gain, 1 / k_gain, v_mean, 1 / v_spread, torch.zeros_like(v_mean)], 2)
 
 
 def _tamed(x: Tensor) -> Tensor:

@@ -42,9 +42,11 @@ class ThymeKV(PreparedKV):
     def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
         # Logits are in base 2, and neither rotation was normalised.
         multiplier = scale * math.log2(math.e) / self.dim
+        q, entry = entry_kernel.fusable(q, entry)
         codes, scales = entry_kernel.quantize_queries(q, entry, self.blocks.statistics, multiplier)
-        out = q.new_empty(q.shape)
-        _attention(codes, scales, *self.blocks, self.length, out, self.hopper, self.fp8)
+        out, log_totals = q.new_empty(q.shape), torch.empty_like(scales)
+        _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.hopper, self.fp8)
+        entry_kernel.mend(q, entry, self.blocks, self.length, self.fp8, multiplier, out, log_totals)
         return out
 
     @property
@@ -86,31 +88,32 @@ def _query_wave(device: torch.device, heads: int, hopper: bool) -> int:
     return block_queries(hopper) * multiprocessors // math.gcd(multiprocessors, heads)
 
 
-@kernel_op("values", "scales")
+@kernel_op("values", "notes")
 def _write_values(
-    v: Tensor, keys: Tensor, values: Tensor, scales: Tensor, statistics: Tensor, start: int, length: int, fp8: bool
+    v: Tensor, keys: Tensor, values: Tensor, notes: Tensor, statistics: Tensor, start: int, length: int, fp8: bool
 ) -> None:
     v = vectorizable(v)
     batch, tokens, heads, dim = v.shape
     touched = ceil_div(start + tokens, BLOCK) - start // BLOCK
-    fields = (v, *v.stride()[:3], tokens, start, *Blocks(keys, values, scales, statistics).fields(length))
+    fields = (v, *v.stride()[:3], tokens, start, *Blocks(keys, values, notes, statistics).fields(length))
     launch(values_variant(v.dtype, dim, fp8), v.device, (touched * heads, batch), fields)
 
 
-@kernel_op("out")
+@kernel_op("out", "log_totals")
 def _attention(
     q: Tensor,
     q_scales: Tensor,
     keys: Tensor,
     values: Tensor,
-    scales: Tensor,
+    notes: Tensor,
     statistics: Tensor,
     length: int,
     out: Tensor,
+    log_totals: Tensor,
     hopper: bool,
     fp8: bool,
 ) -> None:
     batch, queries, heads, dim = q.shape
-    fields = (*Blocks(keys, values, scales, statistics).fields(length), q, q_scales, out, queries, heads)
+    fields = (*Blocks(keys, values, notes, statistics).fields(length), q, q_scales, out, log_totals, queries, heads)
     for start, each, count in launches(hopper, queries, batch * heads, card_of(q.device).multiprocessors):
         launch(variant(hopper, out.dtype, dim, fp8), q.device, (count, heads, batch), (*fields, start, each))

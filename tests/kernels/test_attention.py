@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,8 +134,29 @@ def test_loud_channels_and_offsets(mode, case):
 def test_one_key_a_hundred_times_the_rest(mode, position):
     q, k, v = mode.qkv(1024, 4096, heads=4)
     k[:, position] *= 100
-    # Rounding Q alone to INT8 moves that key's logit by 0.6, which costs 0.024; with K's rounding, about 0.04.
-    mode.check(q, k, v, error=math.hypot(mode.error, 0.045))
+    mode.check(q, k, v)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@given(
+    keys=st.integers(200, 1500),
+    loud=st.dictionaries(st.integers(0, 7), st.sampled_from([10, 30, 100, 1000]), min_size=1, max_size=3),
+    dim=st.sampled_from([64, 128]),
+    dtype=st.sampled_from(DTYPES),
+    cut=st.floats(0.5, 1),
+)
+def test_loud_keys_survive_later_writes_and_go_when_overwritten(mode, keys, loud, dim, dtype, cut):
+    q, k, v = mode.qkv(256, keys, heads=4, key_heads=2, dim=dim, batch=2, dtype=dtype)
+    quiet, cut = k.clone(), int(cut * keys)
+    for group, loudness in loud.items():
+        k[1, group // 4 * 128 + group % 4 * 4 + 17, 1] *= loudness
+    kv = prepare_kv(k[:, :cut], v[:, :cut], **mode.options)
+    kv.write(k[:, cut:], v[:, cut:])
+    assert relative_error(attend_prepared(q, kv)[1, :, 2:], exact(q, k, v)[1, :, 2:]) < mode.error * 1.1
+    kv = prepare_kv(quiet, v, **mode.options)
+    for keys_now in (k, quiet):
+        kv.write(keys_now[:, 1:], v[:, 1:], 1)
+    assert relative_error(attend_prepared(q, kv), exact(q, quiet, v)) < mode.error * 1.1
 
 
 @pytest.mark.parametrize("mode", MODES)

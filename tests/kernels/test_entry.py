@@ -59,7 +59,8 @@ def test_fused_codes_and_scales_are_the_unfused_ones_bit_for_bit(model, dtype, t
     for queries, keys, steps in ((q, k, entry), (entered_q, entered_k, NO_ENTRY)):
         kv = backend.allocate(sample, tokens, "fast")
         kv.fill(keys, v, 0, steps)
-        results.append([*kv.blocks, *entry_kernel.quantize_queries(queries, steps, kv.blocks.statistics, 0.001)])
+        quantized = entry_kernel.quantize_queries(queries, steps, kv.blocks.statistics, 0.001)
+        results.append([*kv.blocks[:2], kv.blocks.notes[..., :8], *quantized, kv.attend(queries, 0.1, steps)])
     assert all(torch.equal(fused, unfused) for fused, unfused in zip(*results, strict=True))
 
 
