@@ -4,7 +4,7 @@ from ..kernels.linear.operands import CalledWeight, Rows
 from .branch import Branch
 from .run import Run
 from .settings import Module
-from .weights import Group, Held
+from .weights import Group
 
 
 class Mlp:
@@ -16,7 +16,7 @@ class Mlp:
     def stream(self, branches: list[Branch]) -> None:
         run, like = self.run, branches[0].source
         width, wide, activated = self.widths
-        with Held(self.group, like) as held:
+        with run.hold(self.group, like) as held:
             up, down = held.linear(self.up), held.linear(self.down)
             activated_bytes = 2 * like.element_size() if isinstance(down, CalledWeight) else 1
             row_bytes = width + wide * like.element_size() + activated * activated_bytes

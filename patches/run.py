@@ -11,7 +11,7 @@ from ..kernels.attention.backend import AttentionBackend
 from ..kernels.linear.operands import Rows, Weight
 from .chunks import Budget
 from .settings import Module
-from .weights import Layer
+from .weights import Held, Layer
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Run:
     exact_layers: frozenset[Module] = frozenset()
     # Whether only the host's own loop stands between the blocks, so that no other pack can have kept the stream.
     private_stream: bool = False
+    hold: type[Held] = Held  # how this host's weights are read
 
     @property
     def fuses_blocks(self) -> bool:

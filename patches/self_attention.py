@@ -42,7 +42,7 @@ class SelfAttention:
         """`rope` is the host's [batch or 1, tokens, 1, pairs, 2, 2]. Each sequence holds its K and V in turn."""
         like = branches[0].source
         backend = self.run.attention(like, self.head_size)
-        with Held(self.group, like) as held:
+        with self.run.hold(self.group, like) as held:
             weights = [held.linear(layer) for layer in self.projections]
             if len(weights) == 1:
                 inner = self.heads * self.head_size

@@ -8,7 +8,6 @@ from comfy.ldm.wan import ar_model as causal_host
 from comfy.ldm.wan import model as host
 from torch import Tensor, nn
 
-from ..kernels.linear.operands import Modulation
 from . import wan_cross_attention, wan_outer
 from .branch import Branch
 from .family import Family, Noise
@@ -18,6 +17,7 @@ from .replacement import MlpForward, Replacement, why_attention_is_shared
 from .run import Run
 from .self_attention import SelfAttention
 from .settings import Module, Options
+from .wan_branches import Gates, cross_branches
 from .weights import Held
 
 # These have no later use for the first block's input. VACE has, and a variant that we do not know might.
@@ -104,46 +104,25 @@ class BlockForward(Replacement):
         else:
             out = x if self._owns_input(options) else torch.empty_like(x)
 
-        # [batch, frames, 6, width]: shift, scale and gate for attention, then for the MLP.
         learned = comfy.model_management.cast_to(self.module.modulation, dtype=x.dtype, device=x.device)
-        table = (learned + (e if e.ndim == 4 else e[:, None])).to(x.dtype)
-        table[:, :, 1::3].add_(1)
-        index = wan_outer.frame_of_each_token(table.shape[1], x.shape[1], x.device)
-        tables = [table[item if len(table) > 1 else 0].unbind(1) for item in range(len(x))]
-
-        def branches(source: Tensor, target: Tensor, half: int) -> list[Branch]:
-            gated = []
-            for item, columns in enumerate(tables):
-                shift, scale, gate = columns[3 * half : 3 * half + 3]
-                modulation = Modulation("layer", self.eps[half], scale, shift, index)
-                gated.append(Branch(source[item], target[item], modulation, residual=True, gate=gate))
-            return gated
-
-        attention = branches(x, out, 0)
+        gates = Gates(learned, e if e.ndim == 4 else e[:, None], x, self.eps)
+        attention = gates.attention(x, out)
         self.attention.stream(attention, freqs, kv_cache)
         with Held(None, x) as held:
-            norm = self._cross_modulation(held)
-            cross = [Branch(branch.target, branch.target, norm, residual=True) for branch in attention]
+            cross = cross_branches(attention, self.cross_norm, held)
             self.cross_attention.stream(cross, context, context_img_len, crossattn_cache)
         x = out
         if patches := self._cross_attention_patches(options):
             for patch in patches:
                 x = patch({"x": x, "transformer_options": options})
             out = x.new_empty(x.shape)  # a patch may have kept what it saw or gave
-        self.mlp.stream(branches(x, out, 1))
+        self.mlp.stream(gates.mlp(x, out))
         return out
 
     def _owns_input(self, options: Options) -> bool:
         watched = options.get("patches_replace", {}).get("dit") or options.get("patches", {}).get("double_block")
         hooked = self.module._forward_pre_hooks or self.module._forward_hooks
         return self.may_overwrite_input and self.run.private_stream and not (watched or hooked)
-
-    def _cross_modulation(self, held: Held) -> Modulation | None:
-        if self.cross_norm is None:
-            return None
-        weight, bias = held.norm(self.cross_norm)
-        assert bias is not None
-        return Modulation("layer", self.cross_norm.eps, weight[None], bias[None])
 
     def _cross_attention_patches(self, options: Options) -> list[Any]:
         return options.get("patches", {}).get("attn2_patch", [])

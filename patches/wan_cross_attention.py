@@ -22,7 +22,7 @@ Memory = tuple[Tensor, Tensor]  # K and V, each [batch, tokens, width]
 class CrossAttention:
     def __init__(self, module: Module, run: Run) -> None:
         self.run, self.module, self.group = run, module, Group(module)
-        self.reads_image = type(module) is host.WanI2VCrossAttention
+        self.reads_image = hasattr(module, "k_img")
         self.q, self.output = run.layer(module.q), run.layer(module.o)
         self.q_norm = module.norm_q
         self.text = (run.layer(module.k), run.layer(module.v), module.norm_k)
@@ -33,7 +33,7 @@ class CrossAttention:
         self, branches: list[Branch], context: Tensor, image_tokens: int | None, cache: dict[str, Any] | None
     ) -> None:
         like = branches[0].source
-        with Held(self.group, like) as held:
+        with self.run.hold(self.group, like) as held:
             memories = self._memories(held, context, image_tokens, cache)
             q, output = held.linear(self.q), held.linear(self.output)
             q_norm = _normalizer(held, self.q_norm)
@@ -54,7 +54,7 @@ class CrossAttention:
         if cache is not None and cache.get("is_init"):
             return [(cache["k"], cache["v"])]
         text = self._projection(held, *self.text)
-        if self.reads_image:
+        if self.reads_image and image_tokens != 0:
             memories = [text(context[:, image_tokens:]), self._projection(held, *self.image)(context[:, :image_tokens])]
         else:
             memories = [text(context)]

@@ -8,13 +8,7 @@ from torch import Tensor
 from .chunks import OUTER_ROWS, split
 from .kv_cache import KVCache
 from .replacement import OuterForward
-
-
-def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tensor | None:
-    """Which row of a per-frame modulation the host's `repeat_e` gives each token. None if there is only one."""
-    if frames == 1:
-        return None
-    return torch.arange(tokens, dtype=torch.int32, device=device) // -(-tokens // frames)
+from .wan_branches import frame_of_each_token
 
 
 class EmbeddingForward(OuterForward):
