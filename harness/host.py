@@ -13,7 +13,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,6 +58,10 @@ class Host:
         """Loads a node pack or a node file the way ComfyUI does as it starts."""
         if not asyncio.run(self.nodes.load_custom_node(str(path.resolve()))):
             raise RuntimeError(f"ComfyUI cannot load {path} as a node pack; its log says why")
+
+    def do_without_server(self) -> None:
+        """Some packs look up ComfyUI's web server as they are imported, for previews, and this host runs none."""
+        sys.modules.setdefault("server", ModuleType("server")).PromptServer = SimpleNamespace(instance=None)
 
     def module(self, name: str) -> ModuleType:
         """A module, such as "kernels.linear", of the copy that ComfyUI loaded, which is not `comfy_thyme`."""

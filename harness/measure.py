@@ -1,5 +1,6 @@
 """Time and peak memory of a call or of a model's forwards, on the GPU where there is one and else on the CPU."""
 
+import functools
 import itertools
 import os
 import time
@@ -53,15 +54,15 @@ class Forward:
     peak_mib: float
 
 
+def record_forward(forwards: list[Forward], forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    (result, ms), peak_mib = weighed(lambda: timed(lambda: forward(*args, **kwargs)))
+    forwards.append(Forward(ms, peak_mib))
+    return result
+
+
 def metered(model: Any) -> tuple[Any, list[Forward]]:
     """A clone of a ComfyUI model, and the list to which it adds each of its forwards."""
     forwards: list[Forward] = []
-
-    def measure(executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        (result, ms), peak_mib = weighed(lambda: timed(lambda: executor(*args, **kwargs)))
-        forwards.append(Forward(ms, peak_mib))
-        return result
-
     model = model.clone()
-    model.add_wrapper_with_key("apply_model", "harness.measure", measure)
+    model.add_wrapper_with_key("apply_model", "harness.measure", functools.partial(record_forward, forwards))
     return model, forwards

@@ -150,6 +150,17 @@ def int8_convrot(state: State) -> State:
     return converted
 
 
+def scaled_fp8(state: State, *, matmul: bool = True) -> State:
+    """The checkpoint in scaled FP8. A marker of two elements tells ComfyUI to multiply in 16 bits."""
+    kind = torch.float8_e4m3fn
+    converted = state | {"scaled_fp8": torch.zeros(1 if matmul else 2, dtype=kind)}
+    for layer in block_linears(state):
+        weight = state[f"{layer}.weight"].float()
+        converted[f"{layer}.scale_weight"] = scale = weight.abs().max() / torch.finfo(kind).max
+        converted[f"{layer}.weight"] = (weight / scale).to(kind)
+    return converted
+
+
 def lora(state: State, rank: int = 4, size: float = 0.4, only: str = "", seed: int = 1) -> State:
     """A LoRA whose change is about `size` times the weight's norm, on the block linears whose name holds `only`."""
     weights = _Weights(seed)

@@ -4,16 +4,22 @@ from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
+import torch
 
 from ...kernels.notices import notice
 from ..chunks import Budget
 from ..families import linear_names
 from ..layer_patterns import matching_layers
+from ..run import Run
 from ..settings import KEY, Linears, Module, Patcher, Settings, settings_of
+from . import probe
+from .block import fuse, report_unfused, why_unfusable
 from .convert import block_linears, convert_layers
+from .head import chunk_head
 from .mlp import chunk_mlp
-from .self_attention import patch_self_attention
+from .self_attention import host_attention, patch_self_attention
 from .twin import twin_of
+from .weights import WrapperHeld
 
 _SOURCE = "thyme_source"  # the loader's model, from which each of our nodes starts afresh
 
@@ -62,11 +68,38 @@ def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
     if settings.linears is not None:
         names = [name for name in settings.linears.layers if name not in settings.linears.exact]
         convert_layers(source, twin, names, settings.linear_backend, model.load_device, model.offload_device)
+    run = Run(
         # The wrapper loads its weights later, so what is free now says nothing.
-        budget = Budget(settings.memory, comfy.model_management.get_total_memory(model.load_device))
-        for block in blocks:
-            chunk_mlp(block.ffn, budget)
-    if settings.precision is not None:
-        for block in blocks:
-            patch_self_attention(block.self_attn, settings.attention_backend, settings.precision)
+        Budget(settings.memory, comfy.model_management.get_total_memory(model.load_device)),
+        twin["base_dtype"],
+        settings.precision,
+        settings.linears is not None,
+        settings.attention_backend,
+        settings.linear_backend,
+        host_attention(blocks[0].self_attn),
+        hold=WrapperHeld,
+    )
+    if run.fuses_blocks:
+        _fuse_blocks(blocks, run, model.load_device)
+        chunk_head(network.head)
+    # These serve the calls that a fused block passes on, too.
+    for block in blocks:
+        if run.int8_linears:
+            chunk_mlp(block.ffn, run)
+        if run.precision is not None:
+            patch_self_attention(block.self_attn, run.attention_backend, run.precision)
     return twin
+
+
+def _fuse_blocks(blocks: list[Module], run: Run, device: torch.device) -> None:
+    fusable = []
+    for block in blocks:
+        if cause := why_unfusable(block):
+            report_unfused(cause)
+        else:
+            fusable.append(block)
+    if fusable and not probe.agrees(fusable[0], run, device):
+        report_unfused("it no longer computes what Thyme's does")
+        return
+    for block in fusable:
+        fuse(block, run)

@@ -53,7 +53,7 @@ def convert_layers(
             checkpoint.update({f"{name}.codes": codes.data, f"{name}.scales": scales.data})
             del checkpoint[f"{name}.weight"]
             codes, scales = placeholder(codes), placeholder(scales)
-        network.set_submodule(name, int8_layer(twin, layer, codes, scales, backend))
+        network.set_submodule(name, int8_layer(twin, layer, codes, scales, backend, device))
 
 
 def _why_not(model: Module, width: int) -> str | None:

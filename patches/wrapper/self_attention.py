@@ -13,18 +13,34 @@ from ...kernels.notices import notice
 from ..settings import Module
 
 _FORWARDS = ("forward", "forward_ip", "forward_multitalk", "forward_split")
-_DENSE_MODES = ("sdpa", "comfy", "sageattn", "sageattn_compiled", "flash_attn_2", "flash_attn_3")
+DENSE_MODES = ("sdpa", "comfy", "sageattn", "sageattn_compiled", "flash_attn_2", "flash_attn_3")
 _KNOWN_OPTIONS = ("k_lens", "attention_mode", "heads", "frame_tokens", "transformer_options")
 
 
 def patch_self_attention(module: Module, backend: str, precision: str) -> None:
-    if module.attention_mode not in _DENSE_MODES:
+    if module.attention_mode not in DENSE_MODES:
         notice(f"attention stays WanVideoWrapper's own: its loader's attention_mode is {module.attention_mode}")
         return
     for method in _FORWARDS:
         theirs = getattr(type(module), method)
         ours = _calling(theirs, functools.partial(_attend, theirs.__globals__["attention"], backend, precision))
         setattr(module, method, functools.partial(_forward, module, theirs, ours))
+
+
+def leaves_out_keys(mode: str, lengths: Tensor, keys: int) -> bool:
+    """Only the wrapper's flash modes mask padding."""
+    return "flash" in mode and int(lengths.min()) < keys
+
+
+def host_attention(module: Module) -> Callable[..., Tensor]:
+    """The wrapper's attention with ComfyUI's arguments, as the streamed branches call it."""
+    theirs, mode = type(module).forward.__globals__["attention"], module.attention_mode
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, low_precision_attention: bool = True) -> Tensor:
+        q, k, v = (x.unflatten(2, (heads, -1)) for x in (q, k, v))
+        return theirs(q, k, v, attention_mode=mode if low_precision_attention else "sdpa", heads=heads).flatten(2)
+
+    return attend
 
 
 def _calling(function: FunctionType, attend: Callable[..., Tensor]) -> FunctionType:
@@ -46,8 +62,8 @@ def _attend(
 ) -> Tensor:
     if any(name not in _KNOWN_OPTIONS for name in options):
         notice("attention with an argument that Thyme does not know runs on WanVideoWrapper's own")
-    elif "flash" in options["attention_mode"] and int(options["k_lens"].min()) < k.shape[1]:
-        notice("attention that leaves out padded keys runs on WanVideoWrapper's own")  # only its flash modes do
+    elif leaves_out_keys(options["attention_mode"], options["k_lens"], k.shape[1]):
+        notice("attention that leaves out padded keys runs on WanVideoWrapper's own")
     elif attention.choose(backend, v.device, v.dtype, v.shape[3], precision).name != "exact":
         with torch.autocast(v.device.type, enabled=False):
             return attention.attend(q.to(v.dtype), k.to(v.dtype), v, precision=precision, backend=backend)

@@ -1,27 +1,25 @@
 """The real WanVideoWrapper, from THYME_WRAPPER_PATH. These tests run on `auto` on a GPU, else on `reference`."""
 
-import asyncio
 import functools
 import itertools
-import os
-from pathlib import Path
 
 import pytest
 import torch
 
 from harness import models
 from harness.measure import GPU
+from harness.wrapper import VARIABLE, WrapperNodes, checkout
 
 BACKEND = "auto" if GPU else "reference"
 # Its loader gives an unknown width 12 heads and 30 blocks. Only the first few are kept, to save time.
 WIDTH, LOADED_BLOCKS, BLOCKS = 768, 30, 2
 
 
-class Wrapper:
+class Wrapper(WrapperNodes):
     """The wrapper's nodes and ours, as a user wires them."""
 
     def __init__(self, host):
-        self.host = host
+        super().__init__(host)
         self.state = models.cast(models.wan(WIDTH, layers=LOADED_BLOCKS), torch.bfloat16)
         self.kept = {name: value for name, value in self.state.items() if _is_kept(name)}
         self.file = functools.cache(self._file)
@@ -29,29 +27,22 @@ class Wrapper:
         self.stock = functools.cache(lambda: self.sample(self.load()))
         self._names = (f"wrapper-lora-{number}" for number in itertools.count())
 
-    @torch.inference_mode()
-    def node(self, node_id, **inputs):
-        node = self.host.nodes.NODE_CLASS_MAPPINGS[node_id]
-        return getattr(node(), node.FUNCTION)(**inputs)[0]
-
     def _file(self, form):
         if form == "gguf":
             return _write_gguf(self.host.base_directory / "models" / "diffusion_models" / "wrapper.gguf", self.kept)
         if form == "i2v":
             return self.host.put("diffusion_models", "wrapper-i2v", models.wan_i2v(WIDTH, layers=BLOCKS))
-        state = dict(self.state)
-        for layer in models.block_linears(state) if form != "plain" else ():
-            weight = state[f"{layer}.weight"].float()
-            if form == "scaled":
-                state[f"{layer}.scale_weight"] = scale = weight.abs().max().reshape(1) / 448
-                weight = weight / scale
-            state[f"{layer}.weight"] = weight.to(torch.float8_e4m3fn)
+        if form == "vace":
+            return self.host.put("diffusion_models", "wrapper-vace", _with_vace(self.kept))
+        state = models.scaled_fp8(self.state) if form == "scaled" else dict(self.state)
+        for layer in models.block_linears(state) if form == "fp8" else ():
+            state[f"{layer}.weight"] = state[f"{layer}.weight"].to(torch.float8_e4m3fn)
         return self.host.put("diffusion_models", f"wrapper-{form}", state)
 
     def load(self, form="plain", **inputs):
-        defaults = {"base_precision": "fp16", "quantization": "disabled", "load_device": "offload_device"}
-        model = self.node("WanVideoModelLoader", model=self.file(form), **defaults | inputs)
-        del model.model.diffusion_model.blocks[BLOCKS:]
+        model = self.load_file(self.file(form), BLOCKS, **inputs)
+        if form == "vace":
+            del model.model.diffusion_model.vace_blocks[1:]
         return model
 
     def lora(self, state=None, strength=1.0, merge=False, previous=None):
@@ -75,26 +66,20 @@ class Wrapper:
     def both(self, model, **inputs):
         return self.attention(self.linears(model, **inputs))
 
-    def sample(self, model, prompts=1, **inputs):
-        """320 tokens: three chunks of 128, the last one ragged."""
-        generator = torch.Generator().manual_seed(0)
-        negative, *positive = torch.randn(1 + prompts, 16, models.WAN_TEXT_WIDTH, generator=generator)
-        defaults = {
-            "image_embeds": self.node("WanVideoEmptyEmbeds", width=128, height=128, num_frames=17),
-            "text_embeds": {"prompt_embeds": positive, "negative_prompt_embeds": [negative]},
-            "steps": 1,
-            "cfg": 1.0,
-            "shift": 5.0,
-            "seed": 1,
-            "scheduler": "euler",
-            "riflex_freq_index": 0,
-            "rope_function": "comfy",
-        }
-        return self.node("WanVideoSampler", model=model, **defaults | inputs)["samples"]
-
 
 def _is_kept(name):
     return not name.startswith("blocks.") or int(name.split(".")[1]) < BLOCKS
+
+
+def _with_vace(state):
+    """One VACE block, made of the second block's weights."""
+    vace = {name.replace("blocks.1.", "vace_blocks.0."): state[name] for name in state if name.startswith("blocks.1.")}
+    for part in ("weight", "bias"):
+        vace[f"vace_blocks.0.before_proj.{part}"] = state[f"blocks.0.self_attn.q.{part}"]
+        vace[f"vace_blocks.0.after_proj.{part}"] = state[f"blocks.0.self_attn.k.{part}"]
+    vace["vace_patch_embedding.weight"] = state["patch_embedding.weight"].repeat(1, 6, 1, 1, 1) / 3
+    vace["vace_patch_embedding.bias"] = state["patch_embedding.bias"]
+    return state | {name: tensor.clone() for name, tensor in vace.items()}
 
 
 def _write_gguf(path, state):
@@ -117,18 +102,24 @@ def _write_gguf(path, state):
 
 @pytest.fixture(scope="session")
 def wrapper(request):
-    path = os.environ.get("THYME_WRAPPER_PATH")
-    if not path:
-        pytest.skip("needs THYME_WRAPPER_PATH to point at a checkout of WanVideoWrapper")
-    host = request.getfixturevalue("host")
-    import server
+    if checkout() is None:
+        pytest.skip(f"needs {VARIABLE} to point at a checkout of WanVideoWrapper")
+    return Wrapper(request.getfixturevalue("host"))
 
-    # The wrapper's previews want ComfyUI's server object. It is never started.
-    loop = asyncio.new_event_loop()
-    server.PromptServer(loop)
-    host.install(Path(path))
-    yield Wrapper(host)
-    loop.close()
+
+@pytest.fixture
+def fused(host, monkeypatch):
+    """The blocks that have run fused, in order."""
+    seen, kind = [], host.module("patches.wrapper.block").FusedBlock
+    run = kind.__call__
+
+    def recording(self, x, call):
+        if "grid_sizes" in call:  # the probe gives none
+            seen.append(self.block)
+        return run(self, x, call)
+
+    monkeypatch.setattr(kind, "__call__", recording)
+    return seen
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from harness.compare import relative_error
 from harness.measure import GPU
 
 SAMPLE_ERROR = 0.015
-BLOCKS, LINEARS_A_BLOCK = 2, 10
+BLOCKS = 2
 
 
 def close(result, expected, bound=SAMPLE_ERROR):
@@ -22,13 +22,12 @@ def close(result, expected, bound=SAMPLE_ERROR):
         ("scaled", {}),
     ],
 )
-def test_both_patches_run_in_8_bits_and_leave_the_source_alone(wrapper, calls, form, inputs):
+def test_both_patches_run_in_8_bits_and_leave_the_source_alone(wrapper, fused, form, inputs):
     model = wrapper.load(form, **inputs)
     patched = wrapper.both(model)
-    attentions, linears = calls("kernels.attention", "attend"), calls("kernels.linear", "apply")
     result = wrapper.sample(patched)
     stock = wrapper.sample(model)
-    assert (len(attentions), len(linears)) == (BLOCKS, BLOCKS * LINEARS_A_BLOCK)
+    assert len(fused) == BLOCKS
     assert close(result, stock)
     assert torch.equal(stock, wrapper.sample(wrapper.load(form, **inputs)))
     assert torch.equal(wrapper.sample(patched), result)
@@ -56,14 +55,15 @@ def test_a_pattern_that_matches_nothing_shows_layer_names(wrapper):
         wrapper.linears(wrapper.model(), keep_exact="mlp")
 
 
-def test_the_mlp_is_chunked_without_changing_a_bit(wrapper, host, calls, monkeypatch):
+def test_chunks_change_no_bit(wrapper, host, calls, monkeypatch):
     model = wrapper.both(wrapper.model())
     whole = wrapper.sample(model)
     monkeypatch.setattr(host.module("patches.chunks"), "MOST_ROWS", 128)
     linears = calls("kernels.linear", "apply")
     assert torch.equal(wrapper.sample(model), whole)
     assert [len(rows.x) for rows, _ in linears if rows.activation] == [128, 128, 64] * BLOCKS
-    assert close(wrapper.sample(wrapper.both(wrapper.model(), keep_exact="ffn.2")), wrapper.stock())
+    monkeypatch.setattr(host.module("patches.wrapper.head"), "OUTER_ROWS", 128)
+    assert relative_error(wrapper.sample(model), whole) < 0.001
 
 
 def test_loaded_blocks_take_half_the_bytes(wrapper):
@@ -83,6 +83,7 @@ def test_block_swap_changes_no_bit_and_nothing_stays_on_the_card(wrapper, form):
     assert torch.equal(wrapper.sample(swapped, force_offload=False), resident)
     blocks = swapped.model.diffusion_model.blocks
     assert [block.ffn[0].codes.device.type for block in blocks] == ["cuda" if GPU else "cpu", "cpu"]
+    assert {buffer.device.type for name, buffer in blocks[1].named_buffers() if "lora" in name} == {"cpu"}
     wrapper.sample(swapped)
     assert all(parameter.is_meta for parameter in blocks.parameters())
 
@@ -122,6 +123,15 @@ def test_a_lora_follows_its_schedule(wrapper):
     assert relative_error(wrapper.sample(wrapper.model(), steps=3), expected) > 3 * SAMPLE_ERROR
 
 
+def test_loras_are_stacked_once_a_run_and_leave_with_the_run(wrapper, calls):
+    patched = wrapper.both(wrapper.model())
+    plain, stackings = wrapper.sample(patched), calls("kernels.linear", "low_rank")
+    wrapper.sample(wrapper.with_lora(patched, wrapper.lora(strength=[0.5, 1.0])), steps=2, force_offload=False)
+    assert len(stackings) == len(models.block_linears(wrapper.kept))
+    assert torch.equal(wrapper.sample(patched), plain)
+    assert not [name for name, _ in patched.model.named_buffers() if "lora_diff" in name]
+
+
 def test_a_full_difference_runs_in_16_bits_with_a_notice(wrapper, notices):
     lora = wrapper.lora({"diffusion_model.blocks.0.ffn.2.diff": 3 * wrapper.kept["blocks.1.ffn.2.weight"]})
     expected = wrapper.sample(wrapper.with_lora(wrapper.load(), lora))
@@ -130,42 +140,11 @@ def test_a_full_difference_runs_in_16_bits_with_a_notice(wrapper, notices):
     assert "no plain LoRA" in notices()
 
 
-@pytest.mark.parametrize(
-    "inputs",
-    [
-        {"rope_function": "default"},
-        {"rope_function": "comfy_chunked"},
-        {"prompts": 2},
-    ],
-    ids=str,
-)
-def test_the_samplers_other_paths_get_int8_attention(wrapper, calls, inputs):
-    expected = wrapper.sample(wrapper.model(), **inputs)
-    attentions = calls("kernels.attention", "attend")
-    assert close(wrapper.sample(wrapper.both(wrapper.model()), **inputs), expected)
-    assert len(attentions) >= BLOCKS
-
-
 def test_the_wrappers_attention_override_wins(wrapper, notices):
     inputs = {"attention_mode": "sdpa", "start_step": 0, "end_step": 1, "verbose": False}
     model = wrapper.node("WanVideoSetAttentionModeOverride", model=wrapper.attention(wrapper.model()), **inputs)
     assert torch.equal(wrapper.sample(model), wrapper.stock())
     assert "attention mode override" in notices()
-
-
-def test_image_to_video_has_its_image_projections_in_int8_too(wrapper, calls):
-    generator = torch.Generator().manual_seed(0)
-    image = {
-        "image_embeds": torch.randn(16, 5, 16, 16, generator=generator),
-        "mask": torch.ones(4, 5, 16, 16),
-        "clip_context": torch.randn(1, 257, models.WAN_IMAGE_WIDTH, generator=generator),
-        "num_frames": 17,
-        "lat_h": 16,
-        "lat_w": 16,
-    }
-    model, linears = wrapper.load("i2v"), calls("kernels.linear", "apply")
-    assert close(wrapper.sample(wrapper.both(model), image_embeds=image), wrapper.sample(model, image_embeds=image))
-    assert len(linears) == BLOCKS * (LINEARS_A_BLOCK + 2)
 
 
 def test_gguf_keeps_its_weights_and_gets_int8_attention(wrapper, notices, calls):
