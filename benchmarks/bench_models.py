@@ -2,7 +2,7 @@
 
 Models have their real width and four blocks of random weights. `ms` is one forward divided by the blocks, and
 `peak_mib` is above the forward's start. `vs_fastest` is a speed-up over the fastest other stack in the case, and
-`of_smallest` a share of the smallest one's memory. Errors are relative L2, against stock BF16.
+`of_smallest` a share of the smallest one's memory. Errors are relative L2, against the case's `stock` row.
 """
 
 import sys
@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from .report import Report, option_parser
-from .whole_model import block_profile, branches, causal, long_video, small_card, standard
+from .whole_model import block_profile, branches, causal, conversion, long_video, saved, small_card, standard, wrapper
 from .whole_model.bench import Bench
-from .whole_model.stacks import stacks
+from .whole_model.stacks import STACKS
 from .whole_model.workloads import WORKLOADS
 
 
@@ -33,7 +33,11 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
             found[f"{name}-profile"] = partial(block_profile.compare, bench, workload)
         if name == "wan14b-480p":
             found[f"{name}-loras"] = partial(standard.compare, bench, workload, loras=2, without_loras=name)
+            found[f"{name}-saved"] = partial(saved.compare, bench, workload)
+            found[f"{name}-fp8"] = partial(standard.compare, bench, workload, setup="wan-fp8")
     return found | {
+        "wan14b-480p-wrapper": partial(wrapper.compare, bench, workloads["wan14b-480p"]),
+        "wan14b-convert": partial(conversion.measure, bench, workloads["wan14b-480p"]),
         "h3-long": partial(long_video.compare, bench, workloads["h3"]),
         "h3-12gib": partial(small_card.compare, bench, workloads["h3"]),
         "causal": partial(causal.compare, bench, workloads["causal"], workloads["causal"].blocks),
@@ -44,7 +48,8 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
 def main() -> int:
     parser = option_parser("models", __doc__)
     parser.add_argument("--peers", nargs="+", type=Path, default=[], metavar="PATH", help="node packs or node files")
-    parser.add_argument("--stacks", nargs="+", choices=list(stacks("wan")), help="instead of each case's own choice")
+    names = sorted({name for stacks in STACKS.values() for name in stacks})
+    parser.add_argument("--stacks", nargs="+", choices=names, help="instead of each case's own choice")
     parser.add_argument("--rounds", type=int, default=1, help="go through the stacks of a standard case this often")
     options = parser.parse_args()
     if absent := [str(path) for path in options.peers if not path.exists()]:

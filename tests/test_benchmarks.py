@@ -51,7 +51,18 @@ def test_a_kernel_benchmark_checks_and_measures_our_row(run, name, case):
 
 
 @pytest.mark.usefixtures("host")
-@pytest.mark.parametrize("case", ["h3", "wan14b-480p-branches", "wan14b-480p-loras", "causal"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "h3",
+        "wan14b-480p-branches",
+        "wan14b-480p-loras",
+        "wan14b-480p-fp8",
+        "wan14b-480p-saved",
+        "wan14b-convert",
+        "causal",
+    ],
+)
 def test_a_model_benchmark_compares_ours_with_stock(run, case):
     assert run("models", case, "--stacks", "stock", "thyme")[case, "thyme"]["right"]
 

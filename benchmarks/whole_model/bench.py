@@ -11,7 +11,7 @@ from harness.host import Host, Model
 from harness.measure import Forward
 
 from ..report import Figures, Report
-from .stacks import Stack, install_peer, stacks
+from .stacks import STACKS, Stack, install_peer
 from .workloads import Checkpoints, Workload
 
 
@@ -42,15 +42,19 @@ class Bench:
     def sample(self, workload: Workload, model: Model, steps: int) -> Tensor:
         return self.host.sample(self.checkpoints.keep(model), workload.size, steps, cfg=1.0, text=workload.text)
 
-    def each_stack(self, family: str, default: Sequence[str], row: Callable[[str, Stack], Figures]) -> None:
+    def each_stack(self, setup: str, default: Sequence[str], row: Callable[[str, Stack], Figures]) -> None:
         """Adds a row for each stack that --stacks names, or else each default one, if its nodes are installed."""
-        for name, stack in stacks(family).items():
+        for name, stack in STACKS[setup].items():
             if name not in (self.report.options.stacks or default):
                 continue
             if missing := stack.missing(self.host):
                 self.report.add(name, not_installed=", ".join(missing))
-            elif figures := self.report.attempt(name, functools.partial(row, name, stack)):
-                self.report.add(name, **figures)
+            else:
+                self.add_row(name, functools.partial(row, name, stack))
+
+    def add_row(self, name: str, row: Callable[[], Figures]) -> None:
+        if figures := self.report.attempt(name, row):
+            self.report.add(name, **figures)
 
     def cost(self, name: str, forwards: Sequence[Forward], blocks: int) -> Figures:
         """Time a block and peak memory and, for Thyme, their ratios to the fastest and the smallest peer so far."""

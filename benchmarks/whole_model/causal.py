@@ -16,7 +16,7 @@ from harness.measure import GPU, MIB, metered, timed
 from ..report import Figures
 from .bench import Bench
 from .probes import watch, with_block_times
-from .stacks import Stack, stacks
+from .stacks import STACKS, Stack
 from .workloads import Workload, deep_model
 
 # Six latent frames of 2640 tokens each.
@@ -55,7 +55,7 @@ def compare(bench: Bench, workload: Workload, blocks: int) -> None:
         return figures
 
     def graph_row() -> None:
-        model = stacks("wan")["thyme"].apply(bench.host, loaded["int8"])
+        model = STACKS["wan"]["thyme"].apply(bench.host, loaded["int8"])
         sample(watch(model, functools.partial(_replay_block, bench), forward=last_chunk + 1))
 
     bench.each_stack("wan", ("stock", "thyme"), row)

@@ -36,8 +36,8 @@ def compare(bench: Bench, workload: Workload) -> None:
         model, forwards = metered(bench.patched(usual, stack))
         counts = []
         bench.sample(usual, watch(model, lambda _, args, __: counts.append(len(args[0]))), steps=2)
-        update = BlockUpdate(model)
-        finite = bench.sample(long, update.model, steps=1).isfinite().all().item()
+        update = BlockUpdate()
+        finite = bench.sample(long, update.watching(model), steps=1).isfinite().all().item()
         error = relative_error(update.rows, expected)
         return {
             **bench.cost(name, forwards[-1:], blocks=1),

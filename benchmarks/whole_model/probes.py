@@ -61,11 +61,24 @@ def sampled_rows(stream: Tensor) -> Tensor:
 
 
 class BlockUpdate:
-    """The first block's output minus its input, in the first forward, on a sample of tokens."""
+    """A block's output minus its input, in the first forward, on a sample of tokens."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self) -> None:
         self.rows = torch.empty(0)
-        self.model = watch(model, self._before, self._after)
+
+    def watching(self, model: Model) -> Model:
+        """A clone of a ComfyUI model, whose first block is watched."""
+        return watch(model, self._before, self._after)
+
+    def watch_once(self, block: Module) -> None:
+        """For WanVideoWrapper, whose blocks give several results."""
+
+        def after(_: Module, args: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+            self._after(block, args, results[0])
+            for hook in hooks:
+                hook.remove()
+
+        hooks = block.register_forward_pre_hook(self._before, with_kwargs=True), block.register_forward_hook(after)
 
     def _before(self, block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.rows = -sampled_rows(args[0])

@@ -2,9 +2,9 @@
 
 import importlib.util
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from harness.host import Host, Model
@@ -17,8 +17,12 @@ Node = tuple[str, dict[str, Any]]
 class Stack:
     checkpoint: str
     nodes: tuple[Node, ...] = ()
+    loader: dict[str, Any] = field(default_factory=dict)  # inputs of WanVideoWrapper's loader
+    sampler: dict[str, Any] = field(default_factory=dict)  # and of its sampler
 
     def missing(self, host: Host) -> list[str]:
+        if self.loader.get("attention_mode") == "sageattn" and importlib.util.find_spec("sageattention") is None:
+            return ["sageattention"]
         return [node_id for node_id, _ in self.nodes if node_id not in host.nodes.NODE_CLASS_MAPPINGS]
 
     def apply(self, host: Host, model: Model) -> Model:
@@ -42,8 +46,7 @@ _KJ_CHUNKS: dict[str, tuple[Node, ...]] = {
 }
 
 
-def stacks(family: str) -> dict[str, Stack]:
-    """In the order in which they run: the reference first, and the peers before Thyme, whose ratios need them."""
+def _core_stacks(family: str) -> dict[str, Stack]:
     return {
         "stock": Stack("bf16"),
         "stock-int8": Stack("int8"),
@@ -59,20 +62,56 @@ def stacks(family: str) -> dict[str, Stack]:
     }
 
 
+_WRAPPER_SAGE = {"attention_mode": "sageattn", "rms_norm_function": "pytorch"}
+_WRAPPER_FP8 = _WRAPPER_SAGE | {"quantization": "fp8_e4m3fn_scaled_fast"}
+_WRAPPER_CHUNKS = {"rope_function": "comfy_chunked"}
+_WRAPPER_COMPILE = {
+    "backend": "inductor",
+    "fullgraph": False,
+    "mode": "default",
+    "dynamic": False,
+    "dynamo_cache_size_limit": 64,
+    "dynamo_recompile_limit": 128,
+    "compile_transformer_blocks_only": True,
+    "force_parameter_static_shapes": False,
+}
+
+# By setup, in the order in which they run: the reference first, and the peers before Thyme, whose ratios need them.
+STACKS: dict[str, dict[str, Stack]] = {
+    "h3": _core_stacks("h3"),
+    "wan": _core_stacks("wan"),
+    "wan-fp8": {
+        "stock": Stack("fp8"),
+        "kj-chunks": Stack("fp8", _KJ_SAGE["wan"] + _KJ_CHUNKS["wan"]),
+        "kj-sage": Stack("fp8", _KJ_SAGE["wan"]),
+        "kj-chunks-matmul": Stack("fp8-matmul", _KJ_SAGE["wan"] + _KJ_CHUNKS["wan"]),
+        "kj-sage-matmul": Stack("fp8-matmul", _KJ_SAGE["wan"]),
+        "thyme": Stack("fp8-matmul", _thyme()),
+    },
+    "wrapper": {
+        "stock": Stack("bf16"),
+        "sage": Stack("bf16", loader=_WRAPPER_SAGE),
+        "sage-chunks": Stack("bf16", loader=_WRAPPER_SAGE, sampler=_WRAPPER_CHUNKS),
+        "sage-fp8": Stack("fp8-matmul", loader=_WRAPPER_FP8),
+        "sage-fp8-chunks": Stack("fp8-matmul", loader=_WRAPPER_FP8, sampler=_WRAPPER_CHUNKS),
+        "sage-fp8-compiled": Stack("fp8-matmul", loader=_WRAPPER_FP8 | {"compile_args": _WRAPPER_COMPILE}),
+        "thyme": Stack("bf16", _thyme()),
+    },
+}
+
+
 def install_peer(host: Host, path: Path) -> None:
     """A folder is loaded as a pack. From a single file, as of KJNodes, each node class is taken without its pack."""
     if path.is_dir():
         host.install(path)
         return
-    for name, value in vars(_import_without_server(path)).items():
+    host.do_without_server()
+    for name, value in vars(_import_file(path)).items():
         if isinstance(value, type) and value.__module__ == path.stem and hasattr(value, "INPUT_TYPES"):
             host.nodes.NODE_CLASS_MAPPINGS[name] = value
 
 
-def _import_without_server(path: Path) -> ModuleType:
-    # KJNodes looks up ComfyUI's web server as it is imported, for previews, and a benchmark runs none.
-    server = sys.modules.setdefault("server", ModuleType("server"))
-    server.PromptServer = SimpleNamespace(instance=None)
+def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(path.stem, path)
     sys.modules[path.stem] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

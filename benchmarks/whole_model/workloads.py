@@ -1,5 +1,6 @@
 """The standard models at their real width, with a few blocks of random weights, and the videos that they sample."""
 
+import functools
 import gc
 import re
 from collections.abc import Callable
@@ -10,6 +11,13 @@ import torch
 from harness import models
 from harness.host import Host, Model, Size
 from harness.measure import DEVICE
+
+FORMS: dict[str, Callable[[models.State], models.State]] = {
+    "bf16": dict,
+    "int8": models.int8_convrot,
+    "fp8": functools.partial(models.scaled_fp8, matmul=False),
+    "fp8-matmul": models.scaled_fp8,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,9 @@ class Workload:
         with DEVICE:
             return models.cast(self.make(*self.widths, layers=self.blocks), torch.bfloat16)
 
+    def checkpoint(self, form: str) -> models.State:
+        return FORMS[form](self.weights())
+
 
 WORKLOADS = {
     "h3": Workload(models.h3, (5376, 56, 14336), (1344, 768, 124), text=100),
@@ -46,12 +57,8 @@ def deep_model(host: Host, workload: Workload, blocks: int, form: str, metadata:
     import comfy.utils
 
     distinct = 2
-    weights = replace(workload, blocks=distinct).weights()
-    file = host.put(
-        "diffusion_models",
-        f"deep-{workload.family}-{blocks}-{form}",
-        models.int8_convrot(weights) if form == "int8" else weights,
-    )
+    weights = replace(workload, blocks=distinct).checkpoint(form)
+    file = host.put("diffusion_models", f"deep-{workload.family}-{blocks}-{form}", weights)
     state = comfy.utils.load_torch_file(str(host.base_directory / "models" / "diffusion_models" / file))
     for name, tensor in list(state.items()):
         if block := re.fullmatch(r"blocks\.(\d+)\.(.+)", name):
@@ -74,8 +81,7 @@ class Checkpoints:
             self.release()
             self._model_key = key
         if form not in self._loaded:
-            state = workload.weights()
-            self._loaded[form] = self._host.load(form, models.int8_convrot(state) if form == "int8" else state)
+            self._loaded[form] = self._host.load(form, workload.checkpoint(form))
         return self._loaded[form]
 
     def keep(self, model: Model) -> Model:
