@@ -25,6 +25,11 @@ def is_gguf(layer: Module) -> bool:
     return hasattr(type(layer), "is_ggml_quantized") and hasattr(type(layer), "cast_bias_weight")
 
 
+def plain(value: Any) -> Any:
+    """Without ComfyUI-GGUF's tensor class, which spreads to every result and breaks `clone` and `new_empty`."""
+    return value.as_subclass(torch.Tensor) if type(value).__name__ == "GGMLTensor" else value
+
+
 def has_host_kernel(layer: Module) -> bool:
     """Whether the host multiplies by this layer's weight on this card without dequantising it."""
     if isinstance(layer.weight, QuantizedTensor):

@@ -3,7 +3,9 @@
 The host's forward then calls its parts, so the next level down takes over: block, attention and MLP, linears.
 """
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import comfy.ops
@@ -13,12 +15,14 @@ from ..kernels.linear.operands import Rows
 from ..kernels.notices import notice
 from .branch import Branch
 from .foreign import Ours, chooses_sparse_attention
-from .formats import why_unstreamable
+from .formats import plain, why_unstreamable
 from .mlp import Mlp
 from .override import foreign_override
 from .run import Run
 from .settings import Module, Options
 from .weights import Held
+
+_KNOWN_PATCHES = {"attn1_patch", "attn2_patch"}
 
 
 class Replacement(Ours):
@@ -30,6 +34,8 @@ class Replacement(Ours):
         self.host = getattr(module, self.method)
         self.kind = type(module).__name__
         self.bypassed = self.bypassed_modules()
+        forwards = {type(part).forward for part in (module, *self.bypassed)} if self.bypassed else set()
+        self.unknown_patches = {name for forward in forwards for name in _unknown_patches(forward)}
         self.patched_inside = False
         self.stepped_down = False
 
@@ -40,12 +46,17 @@ class Replacement(Ours):
             cause = "it was given an argument that Thyme does not know"
         elif self.patched_inside:
             cause = "another pack has patched inside it"
+        elif self.unknown_patches and self._is_given_unknown_patch(call.get("transformer_options") or {}):
+            cause = "it runs a kind of patch that Thyme does not know"
         else:
             cause = self.declines(**call)
         if cause is None:
-            return self.forward(**call)
+            return self.forward(**{name: plain(value) for name, value in call.items()})
         self.report(cause)
         return self.host(*args, **kwargs)
+
+    def _is_given_unknown_patch(self, options: Options) -> bool:
+        return any(options.get("patches", {}).get(name) for name in self.unknown_patches)
 
     def report(self, cause: str) -> None:
         self.stepped_down = True
@@ -74,6 +85,16 @@ class Replacement(Ours):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+@functools.cache
+def _unknown_patches(forward: Callable[..., Any]) -> set[str]:
+    """The kinds of patch that a host's forward names, and ours would skip.
+
+    Nodes such as NAG set one on any model, though only some read it, so its presence alone is no cause to step down.
+    """
+    constants = inspect.unwrap(forward).__code__.co_consts
+    return {name for name in constants if isinstance(name, str) and name.endswith("_patch")} - _KNOWN_PATCHES
 
 
 class OuterForward(Replacement):

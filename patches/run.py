@@ -10,6 +10,7 @@ from ..kernels import attention, linear
 from ..kernels.attention.backend import AttentionBackend
 from ..kernels.linear.operands import Rows, Weight
 from .chunks import Budget
+from .formats import plain
 from .settings import Module
 from .weights import Held, Layer
 
@@ -40,4 +41,4 @@ class Run:
         return attention.choose(self.attention_backend, like.device, like.dtype, head_size, self.precision)
 
     def project(self, rows: Rows, weight: Weight, out: Tensor | None = None) -> Tensor:
-        return linear.apply(rows, weight, out=out, backend=self.linear_backend)
+        return plain(linear.apply(rows, weight, out=out, backend=self.linear_backend))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.linear.operands import DenseWeight, Int8Weight, Weight
 from ..kernels.notices import notice
-from .formats import has_host_kernel, is_convrot, is_gguf
+from .formats import has_host_kernel, is_convrot, is_gguf, plain
 from .lora import WeightPatches
 from .native import NativeWeight, is_row_major, with_unit_scale
 from .settings import Module
@@ -41,7 +41,12 @@ class Group:
 
     def awaits_transfer(self) -> bool:
         """Whether dynamic VRAM last found a weight off the card, and the host is not fetching it already."""
-        return any(state["_v_signature"] is None and "_prefetch" not in state for state in self._dynamic_states)
+        return any(map(_awaits_transfer, self._dynamic_states))
+
+
+def _awaits_transfer(state: dict[str, Any]) -> bool:
+    # A block-swapping pack may have moved the weight itself to the card, and then the host's cast uses it as it is.
+    return state["_v_signature"] is None and "_prefetch" not in state and state["_parameters"]["weight"].is_cpu
 
 
 class Held:
@@ -152,7 +157,7 @@ class Held:
             return resident
         if is_gguf(module) and module.is_ggml_quantized():
             weight, bias = module.cast_bias_weight(dtype=dtype, device=self.device, bias_dtype=self.dtype)
-            return _plain(weight), _plain(bias)
+            return plain(weight), plain(bias)
         weight, bias, transfer = comfy.ops.cast_bias_weight(
             module,
             dtype=dtype,
@@ -162,15 +167,10 @@ class Held:
             compute_dtype=self.dtype,
             want_requant=requantize,
         )
-        weight, bias = _plain(weight), _plain(bias)
+        weight, bias = plain(weight), plain(bias)
         if transfer[0] is None:  # no offload stream, so no shared buffer
             self._casts.append((module, weight, bias, transfer))
             return weight, bias
         copies = weight.clone(), None if bias is None else bias.clone()
         comfy.ops.uncast_bias_weight(module, weight, bias, transfer)
         return copies
-
-
-def _plain(tensor: Any) -> Any:
-    """ComfyUI-GGUF's tensor class spreads to every result, and its `clone` makes no copy."""
-    return tensor.as_subclass(Tensor) if type(tensor).__name__ == "GGMLTensor" else tensor

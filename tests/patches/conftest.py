@@ -138,16 +138,9 @@ def thyme(host):
 
 
 @pytest.fixture(scope="session")
-def install_pack(host):
-    """A function that installs the pack that a variable names, or one file of it, and else skips the test."""
-
-    @functools.cache
-    def install(variable, file=""):
-        if not os.environ.get(variable):
-            pytest.skip(f"needs {variable}, a checkout of that node pack")
-        host.install(Path(os.environ[variable], file))
-
-    return install
+def checkout():
+    """A function that gives the folder of another node pack, and skips the test if its variable is not set."""
+    return lambda variable: Path(os.environ.get(variable) or pytest.skip(f"needs {variable}, a checkout of that pack"))
 
 
 @pytest.fixture(autouse=True)
@@ -160,6 +153,15 @@ def as_after_a_node(host):
     if GPU:
         comfy.model_prefetch.cleanup_prefetch_queues()
         comfy.model_management.reset_cast_buffers()
+
+
+@pytest.fixture
+def host_keeps_the_files_tensors(host, monkeypatch):
+    """The host loads a model as it does under dynamic VRAM, without copying its weights, on any device."""
+    from comfy.model_base import BaseModel
+
+    load = BaseModel.load_model_weights
+    monkeypatch.setattr(BaseModel, "load_model_weights", lambda *args, assign: load(*args, assign=True))
 
 
 @pytest.fixture
@@ -210,3 +212,13 @@ def crossings(thyme, monkeypatch):
         return result, {counts[layer] for layer in layers}
 
     return sample
+
+
+@pytest.fixture
+def conversions(host, monkeypatch):
+    """The paths of the layers that have been converted to INT8."""
+    convert, paths = host.module("patches.convert"), []
+    monkeypatch.setattr(
+        convert, "_converted", lambda *args, run=convert._converted: paths.append(args[1]) or run(*args)
+    )
+    return paths

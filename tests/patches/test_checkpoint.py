@@ -78,7 +78,7 @@ def scaled_fp8(state, style):
 def test_the_file_samples_without_thyme_and_with_it_gives_the_bits_of_converting(thyme, put, save, family):
     source = put(models.cast(thyme.state(family), torch.bfloat16))
     saved = load(save(source)[0])
-    assert 0 < relative_error(thyme.sample(saved), thyme.sample(source)) < 0.02
+    assert 0 < relative_error(thyme.sample(saved), thyme.sample(source)) < 0.012
     assert torch.equal(thyme.sample(thyme.both(saved)), thyme.sample(thyme.both(source)))
 
 

@@ -1,26 +1,26 @@
 """GGUF checkpoints, through the real ComfyUI-GGUF."""
 
 import collections
-import functools
 
 import pytest
 import torch
 
 from harness import models
 from harness.compare import relative_error
+from harness.measure import GPU
+
+BACKENDS, WAYS = ["auto" if GPU else "reference", "exact"], ["over tokens", "over heads"]
 
 
 @pytest.fixture
-def model(host, thyme, install_pack, monkeypatch):
-    """Wan in Q4_0, but for one kind of linear in F16 and one in Q8_0, as published files mix them."""
-    install_pack("THYME_GGUF_PATH")
-    import gguf
-    from comfy.model_base import BaseModel
+def model(host, thyme, checkout, host_keeps_the_files_tensors):
+    """Wan in Q4_0, but for one kind of linear in F16 and one in Q8_0, as published files mix them.
 
-    # Under dynamic VRAM the host keeps the file's own tensors, and their class then spreads to the activations.
-    monkeypatch.setattr(
-        BaseModel, "load_model_weights", functools.partialmethod(keeping_tensors, BaseModel.load_model_weights)
-    )
+    Its tensors keep the pack's class, which spreads from them to the activations.
+    """
+    host.install(checkout("THYME_GGUF_PATH"))
+    import gguf
+
     path = host.base_directory / "models" / "diffusion_models" / "wan.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
@@ -38,14 +38,10 @@ def model(host, thyme, install_pack, monkeypatch):
         return host.nodes.NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]().load_unet(path.name)[0]
 
 
-def keeping_tensors(model, load, *args, assign):
-    return load(model, *args, assign=True)
-
-
-@pytest.mark.parametrize("backend", [None, "exact"], ids=["over tokens", "over heads"])
+@pytest.mark.parametrize("backend", BACKENDS, ids=WAYS)
 def test_it_keeps_its_size_and_gets_the_fused_block(thyme, model, ran, notices, backend):
     stock, size = thyme.sample(model), model.model_size()
-    patched = thyme.both(model, backend) if backend else thyme.both(model)
+    patched = thyme.both(model, backend)
     assert relative_error(thyme.sample(patched), stock) < 0.015
     assert ran == {"block": 2}
     assert patched.model_size() == size
@@ -80,3 +76,19 @@ def test_an_offloaded_weight_is_fetched_and_dequantised_once_a_forward(thyme, mo
     assert torch.equal(thyme.sample(thyme.offloaded(patched, "classic"), batch=2, steps=2), resident)
     assert list(casts.values()) == [2] * 16
     assert all(layer.weight.is_cpu for layer in casts)
+
+
+@pytest.mark.parametrize("patch", ["both", "attention"])
+@pytest.mark.parametrize("backend", BACKENDS, ids=WAYS)
+def test_the_packs_tensor_class_reaches_no_attention_kernel(host, thyme, model, monkeypatch, patch, backend):
+    """Its `new_empty` gives a wrong shape, and its `clone` no copy."""
+    run, kinds = host.module("patches.run").Run, set()
+
+    def project(self, rows, *args, project=run.project):
+        result = project(self, rows, *args)
+        kinds.update([type(rows.x), type(result)])
+        return result
+
+    monkeypatch.setattr(run, "project", project)
+    thyme.sample(getattr(thyme, patch)(model, backend))
+    assert kinds == {torch.Tensor}

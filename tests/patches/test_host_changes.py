@@ -233,6 +233,26 @@ def test_a_forward_that_computes_something_new_steps_down(thyme, h3, update_host
     assert f"{name} runs ComfyUI's own forward: it no longer computes" in notices()
 
 
+def test_a_kind_of_patch_that_the_host_has_learnt_to_run_keeps_its_effect(thyme, h3, update_host, ran, notices):
+    earlier = h3.Attention.forward
+
+    def forward(self, x, rope_freqs=None, transformer_options={}):  # noqa: B006
+        out = earlier(self, x, rope_freqs, transformer_options)
+        for patch in transformer_options.get("patches", {}).get("attn1_output_patch", []):
+            out = patch(out, transformer_options)
+        return out
+
+    update_host(h3.Attention, forward)
+    model = thyme.load("h3")
+    unpatched = thyme.sample(thyme.both(model))
+    assert ran == {"block": 2}
+    model.set_model_attn1_output_patch(lambda out, _: out * 4)
+    expected = thyme.sample(model)
+    assert relative_error(thyme.sample(thyme.both(model)), expected) < 0.03 < relative_error(unpatched, expected)
+    assert ran == {"override": 2, "mlp": 2, "linear": 4}
+    assert "a kind of patch that Thyme does not know" in notices()
+
+
 def test_a_block_that_is_built_in_a_new_way_steps_down(thyme, h3, update_host, ran, notices):
     model, stock = thyme.model("h3"), thyme.stock("h3")
 

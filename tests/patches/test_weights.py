@@ -1,5 +1,8 @@
 """Conversion and offloading."""
 
+import weakref
+
+import psutil
 import pytest
 import torch
 
@@ -18,15 +21,6 @@ def storage_types(thyme, model):
     return {name: getattr(weight, "storage_dtype", weight.dtype) for name, weight in weights.items()}
 
 
-@pytest.fixture
-def conversions(host, monkeypatch):
-    convert, paths = host.module("patches.convert"), []
-    monkeypatch.setattr(
-        convert, "_converted", lambda *args, run=convert._converted: paths.append(args[1]) or run(*args)
-    )
-    return paths
-
-
 def test_each_layer_is_converted_once_with_a_progress_bar(thyme, conversions, monkeypatch):
     import comfy.utils
 
@@ -38,6 +32,31 @@ def test_each_layer_is_converted_once_with_a_progress_bar(thyme, conversions, mo
     for again in (patched, thyme.both(thyme.with_lora(model, lora, 0.5)), thyme.both(model, keep_exact="ffn")):
         thyme.sample(again)
     assert len(conversions) == len(set(conversions)) == 20
+
+
+@pytest.mark.usefixtures("host_keeps_the_files_tensors")
+def test_conversion_leaves_the_source_mapped_and_holds_one_layer_at_a_time(host, thyme, monkeypatch):
+    convert, copies, alive = host.module("patches.convert"), [], []
+
+    def quantize_weight(weight, quantize=convert.quantize_weight):
+        copies.append(weakref.ref(weight))
+        alive.append(sum(copy() is not None for copy in copies))
+        return quantize(weight)
+
+    monkeypatch.setattr(convert, "quantize_weight", quantize_weight)
+    state = thyme.state("wan")
+    linears = {f"{layer}.weight": state[f"{layer}.weight"].bfloat16() for layer in models.block_linears(state)}
+    model = host.load("mapped", state | linears)
+    sources = [layer for layer in model.model.diffusion_model.blocks.modules() if hasattr(layer, "in_features")]
+    thyme.sample(thyme.both(model))
+    assert alive == [1] * 20
+
+    if psutil.LINUX:
+        maps = psutil.Process().memory_maps(grouped=False)
+        maps = [each for each in maps if each.path.endswith("mapped.safetensors")]
+        spans = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in maps]
+        assert all(any(layer.weight.data_ptr() in span for span in spans) for layer in sources)
+        assert not any(each.anonymous for each in maps)  # a page that was written to is private RAM
 
 
 def test_an_int8_checkpoint_is_used_as_it_is(thyme, conversions):
