@@ -12,6 +12,7 @@ from . import models
 from .host import Host, Model, Size
 
 VARIABLE = "THYME_WRAPPER_PATH"
+SMALL_WIDTH, SMALL_BLOCKS = 768, 30  # its loader gives a width that it does not know 12 heads and 30 blocks
 
 
 def checkout() -> Path | None:

@@ -14,14 +14,13 @@ from .standard import STEPS, Reference
 from .workloads import Workload
 
 STACKS = ("stock", "sage", "sage-chunks", "sage-fp8", "sage-fp8-chunks", "thyme")
-TINY_WIDTH = 768  # its loader gives a width that it does not know 12 heads
 
 
 def compare(bench: Bench, workload: Workload) -> None:
     if hosting.checkout() is None:
         bench.report.add("wrapper", not_installed=f"set {hosting.VARIABLE}")
         return
-    workload = replace(workload, widths=workload.widths or (TINY_WIDTH,))
+    workload = replace(workload, widths=workload.widths or (hosting.SMALL_WIDTH,))
     wrapper, reference = hosting.WrapperNodes(bench.host), Reference()
 
     @functools.cache

@@ -9,14 +9,18 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from harness import ROOT, models, server
+from harness import ROOT, models, server, wrapper
 
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-CODEC_LOADERS = {"CLIPLoader": "clip_name", "VAELoader": "vae_name"}
-SMALL_INPUTS = {"width": 64, "height": 64, "length": 5, "steps": 4}
+CODEC_LOADERS = {"CLIPLoader": "clip_name", "VAELoader": "vae_name", "WanVideoVAELoader": "model_name"}
+WRAPPER_TEXT_ENCODER = "WanVideoTextEncodeCached"
+SMALL_INPUTS = {"width": 64, "height": 64, "length": 5, "num_frames": 5, "steps": 4}
 
 
-def small_model(name):
+def small_model(name, for_wrapper):
+    if for_wrapper:
+        state = models.wan(wrapper.SMALL_WIDTH, layers=wrapper.SMALL_BLOCKS)
+        return models.lora(state) if "lora" in name else models.scaled_fp8(state)
     if "lora" in name:
         return models.lora(models.wan())
     if "minimax_h3" in name:
@@ -31,7 +35,11 @@ def shrink(route):
     for node in body["prompt"].values():
         if field := CODEC_LOADERS.get(node["class_type"]):
             node.update(class_type="SmallCodec", inputs={"name": node["inputs"][field]})
+        elif node["class_type"] == WRAPPER_TEXT_ENCODER:
+            node.update(class_type="SmallWrapperText", inputs={})
         node["inputs"] |= {name: value for name, value in SMALL_INPUTS.items() if name in node["inputs"]}
+        if node["class_type"] == "WanVideoSampler":
+            node["inputs"]["steps"] = 2  # its smallest model has 30 blocks
     route.continue_(post_data=json.dumps(body))
 
 
@@ -41,20 +49,23 @@ def base(tmp_path_factory):
         pytest.skip("needs Chromium, as `chromium` on PATH")
     base = tmp_path_factory.mktemp("comfyui")
     for workflow in (ROOT / "workflows").glob("*.json"):
-        if "WanVideoWrapper" in workflow.name:  # needs that pack: see tests/wrapper
+        for_wrapper = "WanVideoWrapper" in workflow.name
+        if for_wrapper and wrapper.checkout() is None:
             continue
         for node in json.loads(workflow.read_text("utf-8"))["nodes"]:
             for model in node["properties"].get("models", []):
                 path = base / "models" / model["directory"] / model["name"]
                 path.parent.mkdir(parents=True, exist_ok=True)
-                if node["type"] in CODEC_LOADERS:
+                if node["type"] in (*CODEC_LOADERS, WRAPPER_TEXT_ENCODER):
                     path.touch()
                 else:
-                    save_file(small_model(model["name"]), path)
+                    save_file(small_model(model["name"], for_wrapper), path)
     for folder in ("input", "custom_nodes"):
         (base / folder).mkdir()
     Image.radial_gradient("L").save(base / "input" / "example.png")
     shutil.copy(Path(__file__).with_name("small_codecs.py"), base / "custom_nodes")
+    if wrapper.checkout() is not None:
+        shutil.copytree(wrapper.checkout(), base / "custom_nodes" / "wrapper", ignore=shutil.ignore_patterns(".*"))
     return base
 
 

@@ -34,6 +34,16 @@ class VideoVae:
         return (enlarged.movedim(1, -1) @ self.colours).sigmoid()
 
 
+class WrapperVae(VideoVae):
+    dtype = torch.float32
+
+    def to(self, _device):
+        return self
+
+    def decode(self, latent, **_):
+        return 2 * super().decode(latent).movedim(-1, 1) - 1
+
+
 class AudioVae:
     audio_sample_rate = 32000
 
@@ -45,6 +55,7 @@ CODECS = {
     "umt5_xxl_fp8_e4m3fn_scaled.safetensors": TextEncoder(4096),
     "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors": TextEncoder(64),
     "wan_2.1_vae.safetensors": VideoVae(16, 8),
+    "Wan2_1_VAE_bf16.safetensors": WrapperVae(16, 8),
     "wan2.2_vae.safetensors": VideoVae(48, 16),
     "minimax_h3_video_vae_fp16.safetensors": VideoVae(24, 16),
     "minimax_h3_audio_vae_fp32.safetensors": AudioVae(),
@@ -63,4 +74,16 @@ class SmallCodec:
         return (CODECS[name],)
 
 
-NODE_CLASS_MAPPINGS = {"SmallCodec": SmallCodec}
+class SmallWrapperText:
+    RETURN_TYPES = ("*",)
+    FUNCTION = "encode"
+
+    @classmethod
+    def INPUT_TYPES(cls):  # noqa: N802
+        return {"required": {}}
+
+    def encode(self):
+        return ({"prompt_embeds": [noise(16, 4096)], "negative_prompt_embeds": [noise(1, 4096)]},)
+
+
+NODE_CLASS_MAPPINGS = {"SmallCodec": SmallCodec, "SmallWrapperText": SmallWrapperText}

@@ -5,7 +5,7 @@ from urllib.parse import quote
 import av
 import pytest
 
-from harness import ROOT
+from harness import ROOT, wrapper
 from harness.server import PACK_FOLDER
 
 SAVING = "Convert and save an INT8 checkpoint"
@@ -16,6 +16,8 @@ SAMPLING = {
     "MiniMax H3 text to video with audio": (["video", "audio"], ["8 INT8"]),
 }
 EXAMPLES = [SAVING, *SAMPLING]
+IN_WRAPPER = "Wan 2.1 14B in WanVideoWrapper"
+needs_wrapper = pytest.mark.skipif(wrapper.checkout() is None, reason=f"needs {wrapper.VARIABLE}")
 
 TEXT_BOX = 'widgets?.find((widget) => widget.name === "thyme_text")'
 RUN = """() => new Promise((resolve, reject) => {
@@ -51,6 +53,15 @@ def shown_texts(page):
     return texts
 
 
+def saved_streams(page, base):
+    """Runs the open workflow, and gives the kinds of stream in the one video that it saves."""
+    before = set(base.glob("output/video/*"))
+    page.evaluate(RUN)
+    (video,) = set(base.glob("output/video/*")) - before
+    with av.open(video) as container:
+        return [stream.type for stream in container.streams]
+
+
 def overlap(first, second):
     title = 30  # drawn above a node's position
     return all(
@@ -78,7 +89,7 @@ def test_the_examples_are_among_the_templates_and_the_help_is_served(page):
     assert page.request.get(quote(f"/extensions/{PACK_FOLDER}/docs/ThymeReport.md")).text().startswith("# Thyme Report")
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [*EXAMPLES, pytest.param(IN_WRAPPER, marks=needs_wrapper)])
 def test_an_example_opens_whole_and_tidy(page, name):
     workflow = open_template(page, name)
     opened = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
@@ -93,15 +104,18 @@ def test_an_example_opens_whole_and_tidy(page, name):
 def test_an_example_makes_a_video_and_shows_its_report(page, base, name):
     streams, lines = SAMPLING[name]
     workflow = open_template(page, name)
-    before = set(base.glob("output/video/*"))
-    page.evaluate(RUN)
-    (video,) = set(base.glob("output/video/*")) - before
-    with av.open(video) as container:
-        assert [stream.type for stream in container.streams] == streams
+    assert saved_streams(page, base) == streams
     reports = shown_texts(page)
     assert len(reports) == sum(node["type"] == "ThymeReport" for node in workflow["nodes"])
     assert all(line in report for report in reports for line in ["2 fused", *lines])
     assert "2 fused" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
+
+
+@needs_wrapper
+def test_the_wrappers_example_makes_a_video_with_fused_blocks(page, base):
+    open_template(page, IN_WRAPPER)
+    assert saved_streams(page, base) == ["video"]
+    assert "WanVideoWrapper's own" not in (base / "server.log").read_text("utf-8", "replace")
 
 
 def test_the_saved_model_is_offered_by_the_loader_and_its_name_stays_text(page):

@@ -8,11 +8,10 @@ import torch
 
 from harness import models
 from harness.measure import GPU
-from harness.wrapper import VARIABLE, WrapperNodes, checkout
+from harness.wrapper import SMALL_BLOCKS, SMALL_WIDTH, VARIABLE, WrapperNodes, checkout
 
 BACKEND = "auto" if GPU else "reference"
-# Its loader gives an unknown width 12 heads and 30 blocks. Only the first few are kept, to save time.
-WIDTH, LOADED_BLOCKS, BLOCKS = 768, 30, 2
+BLOCKS = 2  # only the first few are kept, to save time
 
 
 class Wrapper(WrapperNodes):
@@ -20,7 +19,7 @@ class Wrapper(WrapperNodes):
 
     def __init__(self, host):
         super().__init__(host)
-        self.state = models.cast(models.wan(WIDTH, layers=LOADED_BLOCKS), torch.bfloat16)
+        self.state = models.cast(models.wan(SMALL_WIDTH, layers=SMALL_BLOCKS), torch.bfloat16)
         self.kept = {name: value for name, value in self.state.items() if _is_kept(name)}
         self.file = functools.cache(self._file)
         self.model = functools.cache(self.load)
@@ -31,7 +30,7 @@ class Wrapper(WrapperNodes):
         if form == "gguf":
             return _write_gguf(self.host.base_directory / "models" / "diffusion_models" / "wrapper.gguf", self.kept)
         if form == "i2v":
-            return self.host.put("diffusion_models", "wrapper-i2v", models.wan_i2v(WIDTH, layers=BLOCKS))
+            return self.host.put("diffusion_models", "wrapper-i2v", models.wan_i2v(SMALL_WIDTH, layers=BLOCKS))
         if form == "vace":
             return self.host.put("diffusion_models", "wrapper-vace", _with_vace(self.kept))
         state = models.scaled_fp8(self.state) if form == "scaled" else dict(self.state)

@@ -23,7 +23,7 @@ def test_the_example_workflow_validates_against_the_real_nodes(wrapper, host):
         widgets = [name for name, (kind, *_) in declared.items() if isinstance(kind, list) or kind in WIDGETS]
         if "seed" in widgets:
             widgets.insert(widgets.index("seed") + 1, "control_after_generate")
-        links = {socket["name"]: sources[socket["link"]] for socket in node["inputs"]}
+        links = {socket["name"]: sources[socket["link"]] for socket in node["inputs"] if socket["link"]}
         assert links.keys() <= declared.keys()
         assert len(node["widgets_values"]) <= len(widgets)
         inputs = dict(zip(widgets, node["widgets_values"], strict=False)) | links
