@@ -68,7 +68,7 @@ def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = Fa
         if name not in ours:
             return {"error": error}
         backend, precision = ours[name]
-        ran = attention.choose(backend, q.device, q.dtype, q.shape[3], precision).name
+        ran = attention.choose_for(q, k, backend, precision).name
         return {"error": error, "right": error <= ERROR_LIMITS[name], "ran": ran}
 
     peers_k = k.clone()  # Sage 1 writes into K

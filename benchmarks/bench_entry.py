@@ -69,7 +69,7 @@ def compare(report: Report, family: str, dtype: torch.dtype, part: str) -> None:
     backends = OURS | ({"thyme-sage": "sage"} if sage else {})
 
     def run(backend_name: str, fused: bool) -> PreparedKV | Tensor:
-        backend = attention.choose(backend_name, DEVICE, dtype, HEAD_SIZE, "fast")
+        backend = attention.dispatcher.choose(backend_name, attention.call_of(DEVICE, dtype, HEAD_SIZE, "fast"))
         if part == "kv":
             return projection.prepare(backend, fused)
         return projection.attend(backend, fused, few_keys(backend))

@@ -14,7 +14,7 @@ from comfy_kitchen.backends import cuda as kitchen
 from torch import Tensor
 
 from comfy_thyme.kernels import int8_linear, linear, quantize_weight
-from comfy_thyme.kernels.dispatch import Call
+from comfy_thyme.kernels.backend import Call
 from comfy_thyme.kernels.linear.operands import GROUP, Int8Weight, Rows
 from harness.compare import relative_error
 from harness.measure import GPU

@@ -16,7 +16,7 @@ from comfy_thyme.kernels.linear.operands import Int8Weight, Modulation, Residual
 
 from .inputs import gaussian
 
-BACKENDS = ("thyme", "thyme-mma")
+BACKENDS = ("thyme", "thyme-mma", "thyme-mma-small")
 
 
 def linears(dtype: torch.dtype) -> None:

@@ -22,9 +22,10 @@ def parse_archs(text: str) -> list[int]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="thyme", description="Thyme's tools. The nodes themselves run in ComfyUI.")
-    about = "show the card, the versions, and each backend's state with its reason"
+    about = "check and time each backend on this card, and show its state with the reason"
     doctor = parser.add_subparsers(dest="command", required=True).add_parser("doctor", help=about, description=about)
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+    doctor.add_argument("--again", action="store_true", help="forget the stored measurements, and measure again")
     doctor.add_argument(
         "--compile",
         nargs="+",
@@ -52,8 +53,11 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"PyTorch does not load ({error}). Run this with the Python that ComfyUI uses.", file=sys.stderr)
         return 1
 
+    from ..kernels.dispatch import measure_again
     from . import compiling, machine
 
+    if options.again:
+        measure_again()
     found = machine.examine()
     if not options.json:
         print(found, flush=True)

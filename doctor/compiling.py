@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ..kernels import catalog, jit
+from ..kernels.backend import TENSOR_CORE_ARCHS
 from ..kernels.cards import shared_limit
-from ..kernels.dispatch import TENSOR_CORE_ARCHS
 
 _REGISTERS_PER_BLOCK = 65536
 

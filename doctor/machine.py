@@ -9,9 +9,13 @@ from pathlib import Path
 import torch
 
 from ..kernels import attention, linear
+from ..kernels.advice import advice
+from ..kernels.backend import Backend
 from ..kernels.cards import Card, card_of
-from ..kernels.dispatch import Backend
-from ..kernels.jit import KernelError, nvrtc
+from ..kernels.dispatch import UNTRIED
+from ..kernels.jit import KernelError, driver, nvrtc
+from . import checks
+from .checks import Outcome
 
 _PACKAGES = ("comfy-kitchen", "sageattention", "triton", "triton-windows")
 
@@ -33,11 +37,14 @@ class BackendState:
 class Device:
     device: str
     card: Card
+    advice: str | None
     backends: list[BackendState]
+    trials: list[Outcome]
 
     def __str__(self) -> str:
         arch = f", sm{self.card.arch}, {self.card.multiprocessors} multiprocessors" if self.card.arch else ""
-        return "\n".join([f"{self.device}: {self.card.name}{arch}", *map(str, self.backends)])
+        states = "\n".join([f"{self.device}: {self.card.name}{arch}", *map(str, self.backends)])
+        return "\n\n".join([states, *map(str, self.trials), *([f"{self.advice}."] if self.advice else [])])
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ def versions() -> dict[str, str | None]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "hip": torch.version.hip,
+        "driver": driver.version(),
         "nvrtc": _nvrtc_version(),
         **{package: _installed_version(package) for package in _PACKAGES},
     }
@@ -74,15 +82,26 @@ def _devices() -> list[torch.device]:
 
 
 def _examine_device(device: torch.device) -> Device:
-    card = card_of(device)
-    states = [_state("attention", backend, card) for backend in attention.BACKENDS]
-    return Device(str(device), card, states + [_state("linear", backend, card) for backend in linear.BACKENDS])
+    card, outcomes = card_of(device), checks.outcomes(device)
+    states = [
+        _state(dispatcher.operation, backend, card, outcomes)
+        for dispatcher in (attention.dispatcher, linear.dispatcher)
+        for backend in dispatcher.backends.values()
+    ]
+    return Device(str(device), card, advice(card), states, outcomes)
 
 
-def _state(operation: str, backend: Backend, card: Card) -> BackendState:
-    if cause := backend.unavailable(card):
-        return BackendState(operation, backend.name, False, cause)
-    return BackendState(operation, backend.name, True, "`auto` may pick it" if backend.automatic else "only by name")
+def _state(operation: str, backend: Backend, card: Card, outcomes: list[Outcome]) -> BackendState:
+    """No other package is imported here, where a broken one could end the process: its trial has done that."""
+    results = [
+        each.results[backend.name] for each in outcomes if each.operation == operation and backend.name in each.results
+    ]
+    if backend.plain or any(result.cause is None for result in results):
+        return BackendState(
+            operation, backend.name, True, "`auto` may pick it" if backend.automatic else "only by name"
+        )
+    cause = results[0].cause if results else backend.support.rules_out_card(card)
+    return BackendState(operation, backend.name, False, cause or UNTRIED)
 
 
 def _own_version() -> str | None:

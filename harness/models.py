@@ -4,6 +4,7 @@ Weights are float32, on torch's default device, and the same on every call.
 """
 
 import json
+import re
 
 import torch
 from torch import Tensor
@@ -170,3 +171,16 @@ def lora(state: State, rank: int = 4, size: float = 0.4, only: str = "", seed: i
             weights.normal(f"diffusion_model.{layer}.lora_down.weight", rank, inputs, std=inputs**-0.5)
             weights.normal(f"diffusion_model.{layer}.lora_up.weight", outputs, rank, std=size * rank**-0.5)
     return weights.state
+
+
+def with_outliers(state: State, block: int) -> State:
+    """The checkpoint with two channels a head of one block's Q made huge, and K's made zero.
+
+    Exact attention ignores them, but they leave 8-bit Q no range for the other channels.
+    """
+    planted = dict(state)
+    for name, gains in state.items():
+        if norm := re.fullmatch(rf"blocks\.{block}\.(?:self_attn\.norm_|attn\.)([qk])(?:_norm)?\.weight", name):
+            planted[name] = gains.clone()
+            planted[name].view(-1, HEAD_SIZE)[:, -2:] = 4000 if norm[1] == "q" else 0
+    return planted

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .cards import Card
+from .notices import summary
 from .tensors import vectorizable
-from .trial import summary
 
 CURE = "reinstall the comfy-kitchen that ComfyUI's requirements.txt names"
 

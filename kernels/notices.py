@@ -17,6 +17,10 @@ def notice(message: str) -> None:
         _logger.warning("Thyme: %s", message)
 
 
+def summary(failure: BaseException) -> str:
+    return ": ".join([type(failure).__name__, *str(failure).strip().splitlines()[:1]])
+
+
 def recorded() -> list[str]:
     return list(_recorded)
 

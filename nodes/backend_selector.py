@@ -21,20 +21,29 @@ class ThymeBackendSelector(io.ComfyNode):
                     "attention",
                     options=["auto", "thyme", "sage", "kitchen", "exact", "reference"],
                     default="auto",
-                    tooltip="auto takes the best that runs on this card. exact is ComfyUI's own attention. "
-                    "reference is Thyme's arithmetic in plain PyTorch, and very slow.",
+                    tooltip="auto takes the fastest that passed its check on this card. exact is ComfyUI's own "
+                    "attention. reference is Thyme's arithmetic in plain PyTorch, and very slow.",
                 ),
                 io.Combo.Input(
                     "linear",
                     options=["auto", "thyme", "kitchen", "reference"],
                     default="auto",
-                    tooltip="auto takes the best that runs on this card. "
+                    tooltip="auto takes the fastest that passed its check on this card. "
                     "reference is Thyme's arithmetic in plain PyTorch, and very slow.",
+                ),
+                io.Boolean.Input(
+                    "measure_again",
+                    default=False,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Forgets the stored checks and timings, so that they are made again. Then turn it off.",
                 ),
             ],
             outputs=[model_output("A copy that carries the choice.")],
         )
 
     @classmethod
-    def execute(cls, model: Any, attention: str = "auto", linear: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(patches.select_backends(model, attention, linear))
+    def execute(
+        cls, model: Any, attention: str = "auto", linear: str = "auto", measure_again: bool = False
+    ) -> io.NodeOutput:
+        return io.NodeOutput(patches.select_backends(model, attention, linear, measure_again))

@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import patches
-from .sockets import model_input, model_output
+from .sockets import error_budget_input, model_input, model_output
 
 
 class ThymeConvRotPatch(io.ComfyNode):
@@ -26,10 +26,11 @@ class ThymeConvRotPatch(io.ComfyNode):
                     "blocks.3?.ffn. Usually empty.",
                     advanced=True,
                 ),
+                error_budget_input("A block with a linear that is further off multiplies in 16 bits."),
             ],
             outputs=[model_output("A patched copy. The input model is unchanged.")],
         )
 
     @classmethod
-    def execute(cls, model: Any, keep_exact: str = "") -> io.NodeOutput:
-        return io.NodeOutput(patches.patch_linears(model, keep_exact))
+    def execute(cls, model: Any, keep_exact: str = "", error_budget: float = patches.ERROR_BUDGET) -> io.NodeOutput:
+        return io.NodeOutput(patches.patch_linears(model, keep_exact, error_budget))

@@ -1,8 +1,8 @@
 from typing import Any
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
-from ..patches.report import report_on
+from ..patches.report import error_plot, report_on
 
 
 class ThymeReport(io.ComfyNode):
@@ -16,7 +16,9 @@ class ThymeReport(io.ComfyNode):
             description="Shows what ran when the model was last sampled, and why. The text is fit for a bug report.",
             search_aliases=["diagnostics", "debug", "bug report", "fallbacks", "which attention", "int8 status"],
             inputs=[
-                io.Model.Input("model", tooltip="The model that the sampler gets."),
+                io.MultiType.Input(
+                    "model", [io.Model, io.Custom("WANVIDEOMODEL")], tooltip="The model that the sampler gets."
+                ),
                 io.MatchType.Input(
                     "passthrough",
                     anything,
@@ -40,4 +42,4 @@ class ThymeReport(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, passthrough: Any = None) -> io.NodeOutput:
         text = report_on(model)
-        return io.NodeOutput(passthrough, text, ui=ui.PreviewText(text))
+        return io.NodeOutput(passthrough, text, ui={"text": (text,), "thyme_errors": error_plot(model)})

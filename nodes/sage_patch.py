@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import patches
-from .sockets import model_input, model_output
+from .sockets import error_budget_input, model_input, model_output
 
 
 class ThymeSagePatch(io.ComfyNode):
@@ -29,10 +29,13 @@ class ThymeSagePatch(io.ComfyNode):
                     default="balanced",
                     tooltip="lowest works in smaller chunks: a little slower, with the smallest peak.",
                 ),
+                error_budget_input("A block whose attention is further off moves to accurate, and then to exact."),
             ],
             outputs=[model_output("A patched copy. The input model is unchanged.")],
         )
 
     @classmethod
-    def execute(cls, model: Any, precision: str = "fast", memory: str = "balanced") -> io.NodeOutput:
-        return io.NodeOutput(patches.patch_attention(model, precision, memory))
+    def execute(
+        cls, model: Any, precision: str = "fast", memory: str = "balanced", error_budget: float = patches.ERROR_BUDGET
+    ) -> io.NodeOutput:
+        return io.NodeOutput(patches.patch_attention(model, precision, memory, error_budget))

@@ -31,6 +31,10 @@ class Budget:
         affordable = max((self.free_bytes - 2 * size) // 2, _WORKSPACES["lowest"][1])
         return min(max(int(share * size), least), affordable)
 
+    def needs_frugality(self, stream: Tensor) -> bool:
+        """Whether `lowest` rules out holding 16-bit Q, K and V. It does not where they fit its least workspace."""
+        return self.memory == "lowest" and 3 * stream.numel() * stream.element_size() > _WORKSPACES["lowest"][1]
+
     def query_chunks(self, stream: Tensor, row_bytes: int, heads: int, wave: int) -> list[slice]:
         """The split that takes the GPU the fewest waves. A wave is `wave` queries of one head, or fewer of more."""
         tokens, rows = stream.shape[0], _rows(self.beside_keys(stream), row_bytes)

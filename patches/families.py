@@ -16,6 +16,10 @@ def uncompiled(module: Module) -> Module:
     return getattr(module, "_orig_mod", module)
 
 
-def linear_names(network: Module) -> list[str]:
+def module_names(network: Module) -> dict[Module, str]:
     """As the checkpoint has them, whether or not a part is compiled."""
-    return [name.replace("_orig_mod.", "") for name, part in network.named_modules() if hasattr(part, "in_features")]
+    return {part: name.replace("._orig_mod", "") for name, part in uncompiled(network).named_modules()}
+
+
+def linear_names(network: Module) -> list[str]:
+    return [name for part, name in module_names(network).items() if hasattr(part, "in_features")]

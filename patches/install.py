@@ -6,6 +6,7 @@ that clones share are the host's alone.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +15,20 @@ import comfy.model_management
 import comfy.utils
 import torch
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
+from torch import Tensor
 
 from ..kernels.notices import notice
-from . import not_finite
+from . import census, not_finite
 from .chunks import Budget
-from .families import family_of, uncompiled
+from .families import family_of, module_names, uncompiled
 from .family import Family
 from .foreign import chooses_sparse_attention, is_patched, is_replaced
 from .formats import is_convrot
+from .guard import Guard
 from .lora import patches_on
 from .override import SLOT, Override
 from .probe import mismatched_forwards
-from .record import Recorder
+from .record import Record, Recorder, keep_for_clones
 from .replacement import LinearForward, Replacement
 from .run import Run
 from .settings import Module, Options, Patcher, settings_of
@@ -60,8 +63,11 @@ class Installation:
             notice("the checkpoint chooses its own attention, which stays in place")
             self.overrides_attention = False
 
+        self.guard = Guard(self.run, settings, model.load_device)
         forwards: list[Replacement] = [
-            LinearForward(layer, self.run) for layer in layers.values() if is_convrot(getattr(layer, "weight", None))
+            LinearForward(layer, self.guard.run_of(".".join(name.split(".")[:2])))
+            for name, layer in layers.items()
+            if is_convrot(getattr(layer, "weight", None))
         ]
         self.blocks: list[Module] = []
         if self.family is not None:
@@ -85,11 +91,11 @@ class Installation:
         if mismatched is None:
             notice("this version of ComfyUI builds its blocks in a way that Thyme does not know, so none is streamed")
             return []
-        forwards = []
+        forwards, names = [], module_names(self.network)
         for block in self.blocks:
             if self.run.fuses_blocks and type(block) not in family.fused_blocks:
                 notice(f"{type(block).__name__} runs ComfyUI's own forward: Thyme does not fuse this kind of block")
-            for forward in family.block_forwards(self.network, block, self.run):
+            for forward in family.block_forwards(self.network, block, self.guard.run_of(names[block])):
                 if type(forward) in mismatched:
                     forward.report("it no longer computes what Thyme's does")
                 else:
@@ -103,7 +109,14 @@ class Installation:
             forward.patched_inside = bool(patched) and not patched.isdisjoint(forward.bypassed)
         methods = () if self.family is None else self.family.loop_methods
         foreign_loop = any(hasattr(self.network, name) and is_replaced(self.network, name) for name in methods)
-        self.run.private_stream = not foreign_loop and patched.isdisjoint(self.blocks)
+        private_stream = not foreign_loop and patched.isdisjoint(self.blocks)
+        for run in (self.run, *self.guard.blocks.values()):
+            run.private_stream = private_stream
+
+    def record(self, model: Patcher, recorder: Recorder) -> Record:
+        blocks, layers = census.block_levels(self.blocks, self.forwards), census.layer_forms(model, self.forwards)
+        patches = census.patch_means(model, self.weight_patches)
+        return recorder.record(self.guard, blocks, layers, patches, self.is_compiled)
 
     def remove(self) -> None:
         for forward, displaced in zip(self.forwards, self.displaced, strict=True):
@@ -123,7 +136,7 @@ def _fits(forward: Replacement) -> bool:
 
 def begin_sampling(model: Patcher) -> None:
     end_sampling(model)
-    recorder = Recorder(model)
+    recorder = Recorder(model.load_device)
     if comfy.model_management.in_training:
         notice("training runs ComfyUI's own forwards, as Thyme's have no gradients")
     else:
@@ -138,7 +151,7 @@ def end_sampling(model: Patcher) -> None:
     if installation is not None:
         installation.remove()
     if recorder is not None:
-        recorder.finish(installation)
+        keep_for_clones(model, recorder.record() if installation is None else installation.record(model, recorder))
 
 
 def around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -147,26 +160,41 @@ def around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
         return executor(*args, **kwargs)
     installation.look_for_other_packs()
     x, t, concat, context, control, options, *rest = args
-    if installation.overrides_attention:
-        options = _with_override(options, installation.run)
-    # Chunks are cut for one length, so each size needs its own graph; and Inductor fails on them with symbolic sizes.
-    fixed_sizes = installation.is_compiled and installation.forwards
-    with torch._dynamo.config.patch(automatic_dynamic_shapes=False) if fixed_sizes else contextlib.nullcontext():
+    with contextlib.ExitStack() as scope:
+        if installation.is_compiled and installation.guard.due:
+            scope.enter_context(torch.compiler.set_stance("force_eager"))
+        elif installation.is_compiled and installation.forwards:
+            # Chunks are cut for one length, so each size needs its own graph; and Inductor fails on symbolic sizes.
+            scope.enter_context(torch._dynamo.config.patch(automatic_dynamic_shapes=False))
+        scope.enter_context(installation.guard.forward())
+        if installation.overrides_attention:
+            options = _with_override(options, installation.guard)
         return executor(x, t, concat, context, control, options, *rest, **kwargs)
 
 
-def around_prediction(executor: Any, model: Module, *args: Any) -> Any:
+def around_prediction(executor: Any, model: Module, conds: Any, x: Tensor, sigma: Tensor, options: Options) -> Any:
     """Outside the forward, so that waiting for the result costs once a step and breaks no captured graph."""
-    predictions = executor(model, *args)
+    predict = functools.partial(executor, model, conds, x, sigma, options)
     installation = vars(model).get(_ATTRIBUTE)
-    if installation is not None and not all(map(not_finite.is_finite, predictions)):
-        not_finite.stop(installation, lambda: executor(model, *args))
+    if installation is None:
+        return predict()
+    models = {model, *(clone.model for clone in options.get("multigpu_clones", {}).values())}
+    guards = [vars(each)[_ATTRIBUTE].guard for each in models if _ATTRIBUTE in vars(each)]
+    sigmas = options.get("transformer_options", {}).get("sample_sigmas", sigma[:1])
+    step = int((sigmas[1:].to(sigma.device) >= sigma.max()).sum())
+    for guard in guards:
+        guard.begin_step(step, len(sigmas) - 1)
+    predictions = predict()
+    if not all(map(not_finite.is_finite, predictions)):
+        dtype = installation.run.dtype
+        not_finite.stop(installation.network, installation.blocks, dtype, installation.is_compiled, predict)
+    for guard in guards:
+        guard.end_step()
     return predictions
 
 
-def _with_override(options: Options, run: Run) -> Options:
-    assert run.precision is not None
+def _with_override(options: Options, guard: Guard) -> Options:
     theirs: Callable[..., Any] | None = options.get(SLOT)
     if theirs is not None:
         notice("another pack's attention override goes first; Thyme's attention runs only where it passes a call on")
-    return options | {SLOT: Override(run.attention_backend, run.precision, theirs)}
+    return options | {SLOT: Override(guard, theirs)}

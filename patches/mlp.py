@@ -20,6 +20,10 @@ class Mlp:
             up, down = held.linear(self.up), held.linear(self.down)
             activated_bytes = 2 * like.element_size() if isinstance(down, CalledWeight) else 1
             row_bytes = width + wide * like.element_size() + activated * activated_bytes
+            if watch := run.watch(like):
+                rows = branches[0].read(watch.tokens(len(like)))
+                watch.linear(rows, up)
+                watch.linear(Rows(run.project(rows, up), self.activation), down)
             for branch in branches:
                 for part in run.budget.chunks(branch.source, row_bytes):
                     branch.write(part, Rows(run.project(branch.read(part), up), self.activation), down, run)

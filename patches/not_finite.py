@@ -2,16 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .families import module_names
 from .lora import patches_on
 from .settings import Module
-
-if TYPE_CHECKING:
-    from .install import Installation
 
 _UPSTREAM = "Check the latent, the prompt's encoder, and other packs' patches."
 
@@ -28,9 +26,9 @@ def is_finite(x: object) -> bool:
     return bool((x if x.itemsize > 1 else x.bfloat16()).isfinite().all())  # FP8 has no isfinite
 
 
-def stop(installation: "Installation", step: Callable[[], object]) -> None:
+def stop(network: Module, blocks: list[Module], dtype: torch.dtype, compiled: bool, step: Callable[[], object]) -> None:
     """Raises NotFiniteError, which says where `step` goes wrong."""
-    names = {module: name.replace("._orig_mod", "") for name, module in installation.network.named_modules()}
+    names = module_names(network)
     received: dict[Module, bool] = {}
 
     def before(block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -38,12 +36,12 @@ def stop(installation: "Installation", step: Callable[[], object]) -> None:
 
     def after(block: Module, _: object, result: Any) -> None:
         if not all(map(is_finite, result if isinstance(result, tuple) else (result,))):
-            raise NotFiniteError(_origin(installation, block, names[block], received[block]))
+            raise NotFiniteError(_origin(dtype, block, names[block], received[block]))
 
     with contextlib.ExitStack() as watching:
-        if installation.is_compiled:
+        if compiled:
             watching.enter_context(torch.compiler.set_stance("force_eager"))
-        for block in installation.blocks:
+        for block in blocks:
             watching.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
             watching.enter_context(block.register_forward_hook(after))
         try:
@@ -55,20 +53,16 @@ def stop(installation: "Installation", step: Callable[[], object]) -> None:
     raise NotFiniteError(f"No block that Thyme knows gave one when the step was repeated. {_UPSTREAM}")
 
 
-def _origin(installation: "Installation", block: Module, name: str, received: bool) -> str:
+def _origin(dtype: torch.dtype, block: Module, name: str, received: bool) -> str:
     if received:
         return f"{name} is the first block that has it, and received it, so no kernel of Thyme's made it. {_UPSTREAM}"
     for key, value in block.state_dict().items():
-        if not is_finite(value):
+        if not (key.endswith(".codes") or is_finite(value)):  # WanVideoWrapper carries our codes as floats
             return f"It is in the checkpoint's own {name}.{key}. Download the file again."
     for patches in patches_on(block):
         if (branch := patches.side_branch) and not (is_finite(branch.up) and is_finite(branch.down.scales)):
             return f"It is in a LoRA on {patches.key}. Remove LoRAs one at a time."
-    cure = (
-        "Load the model in BF16, since FP16 overflows. If it stays, set"
-        if installation.run.dtype == torch.half
-        else "Set"
-    )
+    cure = "Load the model in BF16, since FP16 overflows. If it stays, set" if dtype == torch.half else "Set"
     return (
         f"It was made in {name}, from finite inputs and weights, so Thyme's kernels may be at fault. "
         f"{cure} Thyme Backend Selector's attention to exact, or put {name} in keep_exact, and report which helped."

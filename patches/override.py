@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import attention
-from ..kernels.attention.backend import GROUPED
 from ..kernels.notices import notice
+from .guard import Guard
 from .settings import Options
 
 SLOT = "optimized_attention_override"
@@ -20,8 +19,10 @@ _KNOWN = (*_POSITIONAL, "scale", "enable_gqa", "low_precision_attention", "trans
 class Override:
     """Another pack's override goes first, and gets ours as the attention that it may call."""
 
-    def __init__(self, backend: str, precision: str, theirs: Callable[..., Tensor] | None) -> None:
-        self.backend, self.precision, self.theirs = backend, precision, theirs
+    def __init__(self, guard: Guard, theirs: Callable[..., Tensor] | None) -> None:
+        self.guard, self.theirs = guard, theirs
+        # The guard knows a call by its place in the forward. Counting always would make compiled blocks differ.
+        self.calls = 0 if guard.tells_blocks_apart else None
 
     def __call__(self, host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if self.theirs is None:
@@ -49,10 +50,10 @@ class Override:
         q, k, v = inputs
         if k.shape[1] < q.shape[1]:  # cross-attention, whose softmax stays exact
             return None
-        needs = (GROUPED,) if q.shape[2] != k.shape[2] else ()
-        if attention.choose(self.backend, q.device, q.dtype, q.shape[3], self.precision, needs).name == "exact":
-            return None
-        return attention.attend(q, k, v, scale=call.get("scale"), precision=self.precision, backend=self.backend)
+        if self.calls is None:
+            return self.guard.run.attend(q, k, v, call.get("scale"))
+        self.calls += 1
+        return self.guard.run_of(f"attention call {self.calls}").attend(q, k, v, call.get("scale"))
 
 
 def foreign_override(options: Options) -> bool:

@@ -3,17 +3,14 @@
 import weakref
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from ..kernels import attention, linear, notices
-from ..kernels.dispatch import Call, Decision
-from . import census
-from .settings import Patcher, settings_of
-
-if TYPE_CHECKING:
-    from .install import Installation
+from ..kernels.backend import Call
+from ..kernels.dispatch import Decision
+from .guard import Finding, Guard
+from .settings import Module, Patcher, settings_of
 
 
 @dataclass(frozen=True)
@@ -35,18 +32,32 @@ class Record:
     fallbacks: list[str]
     memory: Memory | None  # None where PyTorch counts none
     compiled: bool
+    findings: dict[tuple[str, str], Finding]
 
 
-_records: "weakref.WeakKeyDictionary[Patcher, Record]" = weakref.WeakKeyDictionary()
+_records: "weakref.WeakKeyDictionary[Patcher | Module, Record]" = weakref.WeakKeyDictionary()
 
 
 def last_run(model: Patcher) -> Record | None:
-    return _records.get(model)
+    return _records.get(model) or _records.get(model.model)
+
+
+def keep(model: Module, record: Record) -> None:
+    """For a model whose modules are its own."""
+    _records[model] = record
+
+
+def keep_for_clones(model: Patcher, record: Record) -> None:
+    """Other nodes may stand between Thyme's last one and the sampler, and the report may be wired to any of them."""
+    settings = settings_of(model)
+    while model is not None and settings_of(model) is settings:
+        _records[model] = record
+        model = model.parent
 
 
 class Recorder:
-    def __init__(self, model: Patcher) -> None:
-        self.model, self.device = weakref.ref(model), model.load_device
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         notices.forget_recent()
         self.before = self._held_and_peak()
 
@@ -55,25 +66,26 @@ class Recorder:
         attention.dispatcher.forget_recent()
         linear.dispatcher.forget_recent()
 
-    def finish(self, installation: "Installation | None") -> None:
-        model = self.model()
-        if model is None:
-            return
-        settings, after = settings_of(model), self._held_and_peak()
-        record = Record(
-            attention.dispatcher.recent(settings.attention_backend),
-            linear.dispatcher.recent(settings.linear_backend),
-            Counter() if installation is None else census.block_levels(installation.blocks, installation.forwards),
-            Counter() if installation is None else census.layer_forms(model, installation.forwards),
-            Counter() if installation is None else census.patch_means(model, installation.weight_patches),
+    def record(
+        self,
+        guard: Guard | None = None,
+        blocks: Counter[str] | None = None,
+        layers: Counter[str] | None = None,
+        weight_patches: Counter[str] | None = None,
+        compiled: bool = False,
+    ) -> Record:
+        after = self._held_and_peak()
+        return Record(
+            attention.dispatcher.recent(),
+            linear.dispatcher.recent(),
+            Counter(blocks),
+            Counter(layers),
+            Counter(weight_patches),
             notices.recent(),
             Memory(*self.before, after[1]) if self.before and after else None,
-            installation is not None and installation.is_compiled,
+            compiled,
+            {} if guard is None else guard.findings,
         )
-        # Other nodes may stand between Thyme's last one and the sampler, and the report may be wired to any of them.
-        while model is not None and settings_of(model) is settings:
-            _records[model] = record
-            model = model.parent
 
     def _held_and_peak(self) -> tuple[int, int] | None:
         if self.device.type != "cuda":

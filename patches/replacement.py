@@ -11,7 +11,6 @@ from typing import Any
 import comfy.ops
 from torch import Tensor
 
-from ..kernels.linear.operands import Rows
 from ..kernels.notices import notice
 from .branch import Branch
 from .foreign import Ours, chooses_sparse_attention
@@ -122,8 +121,7 @@ class LinearForward(Replacement):
     def forward(self, x: Tensor) -> Tensor:
         comfy.ops.run_every_op()
         with Held(None, x) as held:
-            y = self.run.project(Rows(x.reshape(-1, x.shape[-1])), held.linear(self.layer))
-        return y.view(*x.shape[:-1], y.shape[1])
+            return self.run.project_whole(x, held.linear(self.layer))
 
 
 class MlpForward(Replacement):

@@ -1,5 +1,7 @@
 """A model's last sampling run, as text for a bug report. A new kind of finding is a new section."""
 
+import math
+import statistics
 from collections import Counter
 from typing import Any
 
@@ -8,14 +10,18 @@ import comfyui_version
 from ..doctor import machine
 from ..doctor.privacy import without_folders
 from ..kernels import attention, linear
+from ..kernels.advice import advice
+from ..kernels.backend import Backend, Call
 from ..kernels.cards import Card, card_of
-from ..kernels.dispatch import Backend, Call, Decision, Dispatcher
+from ..kernels.dispatch import Decision, Dispatcher
+from . import wrapper
+from .guard import Finding
 from .record import Memory, Record, last_run
-from .settings import KEY, Patcher, Settings, settings_of
+from .settings import ATTENTION, KEY, LINEARS, Patcher, Settings, settings_of
 
 _NOT_PATCHED = "This model has passed through none of Thyme's nodes. Connect the model that the sampler gets."
 _NOT_SAMPLED = "None yet. Connect the model that the sampler gets, and the sampler's output to passthrough."
-_COMPILED = "The model is compiled: backends and fallbacks show only in the run that compiles it."
+_COMPILED = "The model is compiled: backends and fallbacks show only from forwards that are traced or watched."
 
 
 def report_on(model: Patcher) -> str:
@@ -30,11 +36,37 @@ def report_on(model: Patcher) -> str:
     return without_folders("\n\n".join(paragraphs))
 
 
+def error_plot(model: Patcher) -> list[dict[str, Any]]:
+    """For each of attention and linears that the guard watched: its budget, and each block's worst error."""
+    record, plots = last_run(model), []
+    for kind in (ATTENTION, LINEARS) if record else ():
+        findings = _watched(kind, record)
+        blocks = [{"name": name, "error": each.worst, "moves": each.moves} for name, each in findings.items()]
+        plots.append({"kind": kind, "budget": settings_of(model).budget(kind), "blocks": blocks})
+    return [plot for plot in plots if plot["blocks"]]
+
+
+def _watched(kind: str, record: Record | None) -> dict[str, Finding]:
+    return {block: each for (block, watched), each in (record.findings if record else {}).items() if watched == kind}
+
+
+def _guard(kind: str, record: Record, settings: Settings) -> list[str]:
+    findings = _watched(kind, record)
+    if not findings:
+        return [f"{kind}: {'nothing in 8 bits was watched' if settings.budget(kind) else 'off'}"]
+    worst = max(findings, key=lambda block: findings[block].worst)
+    median = statistics.median(each.worst for each in findings.values())
+    moved = [f"{block} to {each.moves[-1]}" for block, each in findings.items() if each.moves]
+    errors = f"{median:.3f} in the median of {len(findings)} blocks, and {findings[worst].worst:.3f} in {worst}"
+    return [f"{kind}: error {errors}; the budget is {settings.budget(kind):g}; moved {', '.join(moved) or 'none'}"]
+
+
 def _findings(record: Record, settings: Settings) -> dict[str, list[str]]:
     return {
         "Blocks": _counted(record.blocks),
         "Block linears": _counted(record.layers),
         "Weights with LoRAs or other patches": _counted(record.weight_patches),
+        "Guard": [line for kind in (ATTENTION, LINEARS) for line in _guard(kind, record, settings)],
         "Fallbacks": (record.fallbacks + [_COMPILED] * record.compiled) or ["none"],
         "Attention backend": _backends(attention.dispatcher, settings.attention_backend, record.attention),
         "Linear backend": _backends(linear.dispatcher, settings.linear_backend, record.linear),
@@ -45,9 +77,13 @@ def _findings(record: Record, settings: Settings) -> dict[str, list[str]]:
 def _model(model: Patcher) -> list[str]:
     settings = settings_of(model)
     precision = "off" if settings.precision is None else f"{settings.precision}, memory {settings.memory}"
-    vram = "dynamic" if model.is_dynamic() else "classic"
+    if wrapper.owns(model):
+        about = f"WanVideoWrapper's model in {_short(model.model['base_dtype'])}"
+    else:
+        vram = "dynamic" if model.is_dynamic() else "classic"
+        about = f"{type(model.model).__name__} in {_short(model.model.get_dtype_inference())}, {vram} VRAM"
     return [
-        f"{type(model.model).__name__} in {_short(model.model.get_dtype_inference())}, {vram} VRAM",
+        about,
         f"INT8 attention: {precision}",
         f"INT8 linears: {'off' if settings.linears is None else 'on'}",
     ]
@@ -56,35 +92,46 @@ def _model(model: Patcher) -> list[str]:
 def _machine(card: Card) -> list[str]:
     versions = {"ComfyUI": comfyui_version.__version__, **machine.versions()}
     name = f"{card.name}, sm{card.arch}" if card.arch else card.name
-    return [name, *(f"{package} {version}" for package, version in versions.items() if version)]
+    return [
+        name,
+        *filter(None, [advice(card)]),
+        *(f"{package} {version}" for package, version in versions.items() if version),
+    ]
 
 
 def _backends(dispatcher: Dispatcher[Any], requested: str, decisions: dict[Call, Decision]) -> list[str]:
     if not decisions:
         return ["none of Thyme's was called"]
-    calls: dict[str, list[str]] = {}
-    for call, decision in decisions.items():
-        calls.setdefault(decision.chosen, []).append(
-            ", ".join([f"{_short(call.dtype)} width {call.width}", *call.needs])
+    lines = dict.fromkeys(
+        f"{decision.chosen} ran ({requested} was asked for): {_kind(call)}"
+        + (
+            f"; measured {decision.speedup:.2f} times as fast as exact"
+            if decision.speedup and decision.chosen != "exact"
+            else ""
         )
-    lines = [f"{name} ran ({requested} was asked for): {'; '.join(kinds)}" for name, kinds in calls.items()]
+        for call, decision in decisions.items()
+    )
     others: dict[str, list[str]] = {}
     for name, backend in dispatcher.backends.items():
-        if name not in calls:
+        if all(name != decision.chosen for decision in decisions.values()):
             others.setdefault(_why_not(backend, requested, decisions), []).append(name)
-    return lines + [f"not {', '.join(names)}: {cause}" for cause, names in others.items()]
+    return [*lines, *(f"not {', '.join(names)}: {cause}" for cause, names in others.items())]
+
+
+def _kind(call: Call) -> str:
+    if len(call.size) == 2:
+        shape = "{} inputs, {} outputs".format(*call.size)
+    else:
+        shape = "{1} heads of {0}, {2} queries, {3} keys".format(call.width, *call.size) if call.size else "any size"
+    return ", ".join([_short(call.dtype), shape, *call.needs])
 
 
 def _why_not(backend: Backend, requested: str, decisions: dict[Call, Decision]) -> str:
-    causes = (each.passed_over[backend.name] for each in decisions.values() if backend.name in each.passed_over)
-    if tried := "; ".join(dict.fromkeys(causes)):
-        return tried
-    if requested != "auto":
-        return f"the selector chose {requested}"
-    if not backend.automatic:
-        return "it runs only when chosen by name"
-    # Asking whether it is available would import another package, only to report on it.
-    return backend.support.rules_out_card(card_of(next(iter(decisions)).device)) or "auto prefers the one that ran"
+    """For the largest call that considered it, as that one matters most."""
+    for call in sorted(decisions, key=lambda call: -math.prod(call.size[:3])):
+        if cause := decisions[call].passed_over.get(backend.name):
+            return cause
+    return "it runs only when chosen by name" if requested == "auto" else f"the selector chose {requested}"
 
 
 def _memory(memory: Memory) -> list[str]:

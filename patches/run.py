@@ -1,4 +1,4 @@
-"""What the forwards of one sampling run share."""
+"""How one block runs, for the length of a sampling run. The guard may change its precision and its backends."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from ..kernels.linear.operands import Rows, Weight
 from .chunks import Budget
 from .formats import plain
 from .settings import Module
+from .watch import Watch
 from .weights import Held, Layer
 
 
@@ -28,6 +29,7 @@ class Run:
     # Whether only the host's own loop stands between the blocks, so that no other pack can have kept the stream.
     private_stream: bool = False
     hold: type[Held] = Held  # how this host's weights are read
+    posted_watch: Watch | None = None
 
     @property
     def fuses_blocks(self) -> bool:
@@ -36,9 +38,37 @@ class Run:
     def layer(self, module: Module) -> Layer:
         return Layer(module, module in self.exact_layers)
 
-    def attention(self, like: Tensor, head_size: int) -> AttentionBackend:
+    def watch(self, like: Tensor) -> Watch | None:
+        """Where the guard is watching. A graph would replay the comparison at every step, so none gets it."""
+        if torch.compiler.is_compiling() or self.posted_watch is None:
+            return None
+        return None if like.is_cuda and torch.cuda.is_current_stream_capturing() else self.posted_watch
+
+    def attention(self, stream: Tensor, heads: int, head_size: int, keys: int) -> AttentionBackend:
+        """For one sequence's [tokens, width], in a block that streams it."""
         assert self.precision is not None
-        return attention.choose(self.attention_backend, like.device, like.dtype, head_size, self.precision)
+        size, lowest = (heads, len(stream), keys, 1), self.budget.needs_frugality(stream)
+        call = attention.call_of(stream.device, stream.dtype, head_size, self.precision, (), size, lowest)
+        return attention.dispatcher.choose(self.attention_backend, call)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor | None:
+        """For whole NHD tensors. None where the host's own attention is the choice."""
+        assert self.precision is not None
+        if attention.choose_for(q, k, self.attention_backend, self.precision).name == "exact":
+            return None
+        out = attention.attend(q, k, v, scale=scale, precision=self.precision, backend=self.attention_backend)
+        if (watch := self.watch(q)) and watch.checks_attention and out.numel():
+            part = watch.tokens(q.shape[1])
+            watch.whole_attention(q[0, part], k[0], v[0], q.shape[3] ** -0.5 if scale is None else scale, out[0, part])
+        return out
 
     def project(self, rows: Rows, weight: Weight, out: Tensor | None = None) -> Tensor:
         return plain(linear.apply(rows, weight, out=out, backend=self.linear_backend))
+
+    def project_whole(self, x: Tensor, weight: Weight) -> Tensor:
+        """For a layer that the host calls, on [..., width]."""
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) and (watch := self.watch(x)):
+            watch.linear(Rows(rows[watch.tokens(len(rows))]), weight)
+        y = self.project(Rows(rows), weight)
+        return y.view(*x.shape[:-1], y.shape[1])

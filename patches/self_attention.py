@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.attention.backend import AttentionBackend, Sample, sample_positions
-from ..kernels.attention.entry import Entry
+from ..kernels.attention.entry import NO_ENTRY, Entry
+from ..kernels.attention.exact_rows import ExactRows
 from ..kernels.attention.prepared import PreparedKV
 from ..kernels.linear.operands import Rows, Weight
 from .branch import Branch
 from .kv_cache import KVCache
 from .run import Run
 from .settings import Module
+from .watch import Watch
 from .weights import Group, Held
 
 # What a backend holds for each channel of a head group: K, V and the output, their entered copies, and the codes.
@@ -41,7 +43,7 @@ class SelfAttention:
     def stream(self, branches: list[Branch], rope: Tensor | None, cache: KVCache | None = None) -> None:
         """`rope` is the host's [batch or 1, tokens, 1, pairs, 2, 2]. Each sequence holds its K and V in turn."""
         like = branches[0].source
-        backend = self.run.attention(like, self.head_size)
+        backend = self.backend(like, cache)
         with self.run.hold(self.group, like) as held:
             weights = [held.linear(layer) for layer in self.projections]
             if len(weights) == 1:
@@ -53,6 +55,8 @@ class SelfAttention:
             for item, branch in enumerate(branches):
                 turns = None if rope is None else rope[None, item if len(rope) > 1 else 0, :, 0]
                 sequence = _Sequence(self, backend, branch, q, k, v, output, q_norm, k_norm, turns)
+                if item == 0 and (watch := self.run.watch(like)):
+                    sequence.begin_watch(watch)
                 if cache is not None:
                     sequence.over_tokens(cache, item)
                 elif backend.streams_tokens:
@@ -61,6 +65,10 @@ class SelfAttention:
                     sequence.over_heads()
         if cache is not None:
             cache["end"] += like.shape[0]
+
+    def backend(self, stream: Tensor, cache: KVCache | None) -> AttentionBackend:
+        """A cache keeps one backend's form, so that is chosen for the cache at its fullest."""
+        return self.run.attention(stream, self.heads, self.head_size, len(stream) if cache is None else cache.capacity)
 
     def _entry(self, held: Held, norm: Module | None) -> Entry:
         if norm is None:
@@ -83,6 +91,16 @@ class _Sequence:
     q_norm: Entry
     k_norm: Entry
     rope: Tensor | None  # [1, tokens, pairs, 2, 2]
+    watch: Watch | None = None
+    watched_q: Tensor | None = None  # [tokens, heads, head size], where the watch checks attention
+
+    def begin_watch(self, watch: Watch) -> None:
+        self.watch, part = watch, watch.tokens(len(self.branch.source))
+        rows = self.branch.read(part)
+        for weight in (self.q, self.k, self.v):
+            watch.linear(rows, weight)
+        if watch.checks_attention and self.backend.name != "exact":
+            self.watched_q = self.backend.enter(self._heads(rows, self.q), self._at(self.q_norm, part))[0]
 
     def over_tokens(self, cache: KVCache | None = None, item: int = 0) -> None:
         run, source, heads = self.attention.run, self.branch.source, self.attention.heads
@@ -100,16 +118,20 @@ class _Sequence:
         # At its fullest a chunk holds x's codes, Q, Q's codes and the output.
         row_bytes = source.shape[1] + heads * self.attention.head_size * (2 * source.element_size() + 1)
         key_parts = run.budget.key_chunks(source, row_bytes, cached)
-        if len(key_parts) == 1:
-            rows = self.branch.read(key_parts[0])
-            self._fill(kv, rows, key_parts[0], cached)
-            self._attend(kv, rows, key_parts[0])
-            return
+        # Cached keys are no longer there to attend to exactly.
+        exact = None if self.watched_q is None or cached else ExactRows(self.watched_q, kv.dim**-0.5)
+        rows = self.branch.read(key_parts[0]) if len(key_parts) == 1 else None  # then it is quantised only once
         for part in key_parts:
-            self._fill(kv, self.branch.read(part), part, cached)
+            self._fill(kv, rows or self.branch.read(part), part, cached, exact)
+        if self.watch is not None:
+            part = self.watch.tokens(len(source))
+            attended = self._attend(kv, self.branch.read(part), part)
+            self.watch.linear(attended, self.output)
+            if exact is not None:
+                self.watch.attention(attended.x.unflatten(1, (heads, -1)), exact)
         wave = self.backend.query_wave(kv.device, 1, run.precision)
-        for part in run.budget.query_chunks(source, row_bytes, heads, wave):
-            self._attend(kv, self.branch.read(part), part)
+        for part in key_parts if rows else run.budget.query_chunks(source, row_bytes, heads, wave):
+            self.branch.write(part, self._attend(kv, rows or self.branch.read(part), part), self.output, run)
 
     def _allocate(self, capacity: int) -> PreparedKV:
         part = sample_positions(len(self.branch.source))
@@ -119,12 +141,18 @@ class _Sequence:
         assert self.attention.run.precision is not None
         return self.backend.allocate(Sample(k, self._heads(rows, self.v), q), capacity, self.attention.run.precision)
 
-    def _fill(self, kv: PreparedKV, rows: Rows, part: slice, cached: int) -> None:
-        kv.fill(self._heads(rows, self.k), self._heads(rows, self.v), cached + part.start, self._at(self.k_norm, part))
+    def _fill(self, kv: PreparedKV, rows: Rows, part: slice, cached: int, exact: ExactRows | None) -> None:
+        k, entry = self._heads(rows, self.k), self._at(self.k_norm, part)
+        if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
+            k, entry = self.backend.enter(k, entry), NO_ENTRY
+        v = self._heads(rows, self.v)
+        kv.fill(k, v, cached + part.start, entry)
+        if exact is not None:
+            exact.add(k[0], v[0])
 
-    def _attend(self, kv: PreparedKV, rows: Rows, part: slice) -> None:
+    def _attend(self, kv: PreparedKV, rows: Rows, part: slice) -> Rows:
         attended = kv.attend(self._heads(rows, self.q), kv.dim**-0.5, self._at(self.q_norm, part))
-        self.branch.write(part, Rows(attended.view(attended.shape[1], -1)), self.output, self.attention.run)
+        return Rows(attended.view(attended.shape[1], -1))
 
     def _heads(self, rows: Rows, weight: Weight) -> Tensor:
         return self.attention.run.project(rows, weight).view(1, -1, self.attention.heads, self.attention.head_size)
@@ -136,6 +164,8 @@ class _Sequence:
         run, source = self.attention.run, self.branch.source
         parts = run.budget.chunks(source, 4 * source.element_size() * self.attention.heads * self.attention.head_size)
         attended = self._attend_in_groups(parts).flatten(2)[0]
+        if self.watch is not None:
+            self.watch.linear(Rows(attended[self.watch.tokens(len(source))]), self.output)
         for part in parts:
             self.branch.write(part, Rows(attended[part]), self.output, run)
 
@@ -157,6 +187,7 @@ class _Sequence:
                 self._project(inputs, self.v, group),
                 _for_heads(q_entry, group),
                 _for_heads(k_entry, group),
+                group,
             )
         return q
 
@@ -175,13 +206,18 @@ class _Sequence:
         lengths = torch.linalg.vector_norm(x.flatten(2), dim=2, dtype=torch.float32)
         return entry._replace(mean_square=lengths.square() / (x.shape[2] * x.shape[3]))
 
-    def _attend_group(self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry) -> Tensor:
+    def _attend_group(self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry, heads: slice) -> Tensor:
         precision = self.attention.run.precision
         assert precision is not None
-        if self.backend.name != "exact":
-            return self.backend.attend_entered(q, k, v, q_entry, k_entry, q.shape[3] ** -0.5, precision)
-        flat = [x.flatten(2) for x in (self.backend.enter(q, q_entry), self.backend.enter(k, k_entry), v)]
-        return self.attention.run.host_attention(*flat, q.shape[2]).unflatten(2, q.shape[2:])
+        if self.backend.name == "exact":
+            flat = [x.flatten(2) for x in (self.backend.enter(q, q_entry), self.backend.enter(k, k_entry), v)]
+            return self.attention.run.host_attention(*flat, q.shape[2]).unflatten(2, q.shape[2:])
+        scale = q.shape[3] ** -0.5
+        out = self.backend.attend_entered(q, k, v, q_entry, k_entry, scale, precision)
+        if self.watch is not None and self.watched_q is not None:
+            found, keys = out[0, self.watch.tokens(q.shape[1])], self.backend.enter(k, k_entry)[0]
+            self.watch.whole_attention(self.watched_q[:, heads], keys, v[0], scale, found)
+        return out
 
 
 def _spans_heads(entry: Entry) -> bool:

@@ -8,7 +8,10 @@ Module = Any  # a module of the host's, whose attributes no type describes
 Options = dict[str, Any]  # ComfyUI's transformer_options
 
 KEY = "thyme"
+ATTENTION, LINEARS = "attention", "linears"  # what the guard watches in a block
 NETWORK = "diffusion_model."  # what the host puts before a layer's name
+# Healthy attention is off by 0.04 at most and a linear by 0.01; Sage's 0.08 on loud keys is known to show in a video.
+ERROR_BUDGET = 0.06
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Settings:
     linears: Linears | None = None  # None without the linear patch
     attention_backend: str = "auto"
     linear_backend: str = "auto"
+    attention_budget: float = 0.0  # 0 where the guard does not watch
+    linear_budget: float = 0.0
+
+    def budget(self, kind: str) -> float:
+        return self.attention_budget if kind == ATTENTION else self.linear_budget
 
 
 def settings_of(model: Patcher) -> Settings:

@@ -37,7 +37,7 @@ def _why_cache_is_hosts(attention: SelfAttention, x: Tensor, cache: dict[str, An
         return None
     if not isinstance(cache, KVCache) or "k" in cache:
         return "its cache is in ComfyUI's form"
-    return "its attention is exact" if attention.run.attention(x, attention.head_size).name == "exact" else None
+    return "its attention is exact" if not cache.prepared and attention.backend(x[0], cache).name == "exact" else None
 
 
 class AttentionForward(Replacement):

@@ -39,6 +39,10 @@ class CrossAttention:
             q_norm = _normalizer(held, self.q_norm)
             for item, branch in enumerate(branches):
                 own = [(k, v) if len(k) == 1 else (k[item, None], v[item, None]) for k, v in memories]
+                if item == 0 and (watch := self.run.watch(like)):
+                    rows = branch.read(watch.tokens(len(like)))
+                    watch.linear(rows, q)
+                    watch.linear(Rows(self._attend(rows, q, q_norm, own)), output)
                 for part in even_split(len(branch.source), CROSS_ROWS):
                     branch.write(part, Rows(self._attend(branch.read(part), q, q_norm, own)), output, self.run)
 
@@ -69,6 +73,10 @@ class CrossAttention:
 
         def project(context: Tensor) -> Memory:
             rows = Rows(context.reshape(-1, context.shape[2]))
+            if watch := self.run.watch(context):
+                sampled = Rows(context[0, watch.tokens(context.shape[1])])
+                for weight in weights:
+                    watch.linear(sampled, weight)
             keys, values = (self.run.project(rows, weight).unflatten(0, context.shape[:2]) for weight in weights)
             return normed(keys), values
 

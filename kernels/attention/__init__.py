@@ -1,4 +1,4 @@
-"""INT8 attention: the public functions, and `choose`, which the fused blocks call.
+"""INT8 attention: the public functions, and the choice of a backend.
 
 NHD is [batch, tokens, heads, dim] and HND is [batch, heads, tokens, dim]. Query heads may be a multiple of key heads.
 """
@@ -8,20 +8,21 @@ import math
 import torch
 from torch import Tensor
 
-from ..dispatch import Call, Dispatcher
+from ..backend import Call
+from ..dispatch import Dispatcher
 from ..tensors import check_choice
 from .backend import ACCURATE, CAUSAL, GROUPED, MASK, PRECISIONS, AttentionBackend, Sample
 from .checks import check_keys_and_values, check_like, check_mask, check_query_heads, to_nhd
 from .exact import ExactAttention
+from .exam import AttentionExam
 from .kitchen import KitchenAttention
 from .prepared import PreparedKV
 from .reference import ReferenceAttention
 from .sage import SageAttention, SageHipAttention, SageTritonAttention
-from .thyme import ThymeAttention
+from .thyme import THYME_BACKENDS
 
 BACKENDS: tuple[AttentionBackend, ...] = (
-    ThymeAttention("thyme", hopper=True),
-    ThymeAttention("thyme-mma", hopper=False),
+    *THYME_BACKENDS,
     SageAttention(),
     SageTritonAttention(),
     SageHipAttention(),
@@ -29,16 +30,29 @@ BACKENDS: tuple[AttentionBackend, ...] = (
     ExactAttention(),
     ReferenceAttention(),
 )
-dispatcher = Dispatcher("attention", BACKENDS, fallback="exact")
+dispatcher = Dispatcher("attention", BACKENDS, AttentionExam.of)
 
 
-def choose(
-    backend: str, device: torch.device, dtype: torch.dtype, dim: int, precision: str, needs: tuple[str, ...] = ()
-) -> AttentionBackend:
+def call_of(
+    device: torch.device,
+    dtype: torch.dtype,
+    dim: int,
+    precision: str,
+    needs: tuple[str, ...] = (),
+    size: tuple[int, ...] = (),
+    lowest_memory: bool = False,
+) -> Call:
+    """`size` is the heads of the whole batch, the queries, the keys, and 1 if a block streams the call."""
     check_choice("precision", precision, PRECISIONS)
-    return dispatcher.choose(
-        backend, Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs)
-    )
+    return Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs, size, lowest_memory)
+
+
+def choose_for(q: Tensor, k: Tensor, backend: str, precision: str, needs: tuple[str, ...] = ()) -> AttentionBackend:
+    """For whole NHD tensors."""
+    batch, queries, heads, dim = q.shape
+    needs += (GROUPED,) if heads != k.shape[2] else ()
+    size = batch * heads, queries, k.shape[1], 0
+    return dispatcher.choose(backend, call_of(q.device, q.dtype, dim, precision, needs, size))
 
 
 def attend(
@@ -60,8 +74,7 @@ def attend(
     check_query_heads(q, k.shape[2])
     if mask is not None:
         check_mask(mask, q, k)
-    needed = {MASK: mask is not None, CAUSAL: causal, GROUPED: q.shape[2] != k.shape[2]}
-    chosen = choose(backend, q.device, q.dtype, q.shape[3], precision, tuple(need for need in needed if needed[need]))
+    chosen = choose_for(q, k, backend, precision, (MASK,) * (mask is not None) + (CAUSAL,) * bool(causal))
     if q.numel() == 0 or k.numel() == 0:
         out = torch.zeros_like(q)
     elif mask is not None or causal:
@@ -77,7 +90,7 @@ def prepare_kv(
     """Quantises k and v once. The result's `write` extends and overwrites them."""
     k, v = to_nhd(layout, k=k, v=v)
     check_keys_and_values(k, v)
-    chosen = choose(backend, k.device, k.dtype, k.shape[3], precision)
+    chosen = dispatcher.choose(backend, call_of(k.device, k.dtype, k.shape[3], precision))
     kv = chosen.allocate(Sample.of(k, v), k.shape[1], precision)
     kv.fill(k, v, 0)
     return kv

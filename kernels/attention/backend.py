@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import Backend
+from ..backend import Backend, Call
 from .entry import NO_ENTRY, Entry
 from .prepared import PreparedKV
 
@@ -20,10 +20,14 @@ GROUPED = "grouped heads"
 ACCURATE = "the accurate precision"
 
 
-def sample_positions(tokens: int) -> slice:
-    """The tokens that statistics come from. They depend on the length alone, so chunking never changes a result."""
+def precision_of(call: Call) -> str:
+    return "accurate" if ACCURATE in call.needs else "fast"
+
+
+def sample_positions(tokens: int, most: int = SAMPLE_TOKENS) -> slice:
+    """Tokens that speak for all. They depend on the length alone, so chunking never changes a result."""
     # An odd step does not keep hitting one column of a video's grid.
-    step = (tokens + SAMPLE_TOKENS - 1) // SAMPLE_TOKENS | 1
+    step = (tokens + most - 1) // most | 1
     return slice(step // 2, tokens, step)
 
 
@@ -72,7 +76,7 @@ class AttentionBackend(Backend, ABC):
 
 
 class StreamingBackend(AttentionBackend, ABC):
-    streams_tokens = True
+    streams_tokens = frugal = True
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
         kv = self.allocate(Sample.of(k, v, q), k.shape[1], precision)

@@ -16,6 +16,10 @@ class Entry(NamedTuple):
     # float32 [batch, tokens]: each token's mean square over all heads, for an x that holds only some of them
     mean_square: Tensor | None = None
 
+    def at(self, tokens: slice) -> "Entry":
+        """For some of the tokens. It must have no `mean_square` yet."""
+        return self if self.rope is None else Entry(self.weight, self.eps, self.rope[:, tokens], self.split_half)
+
     def apply(self, x: Tensor) -> Tensor:
         """The unfused steps, in plain PyTorch."""
         if self.weight is not None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS
 from ..cards import card_of
-from ..dispatch import HALF_DTYPES, TENSOR_CORE_ARCHS
 from ..jit import Variant, compiler_fault, kernel_op, launch
 from ..jit.launcher import Field
 from ..notices import notice

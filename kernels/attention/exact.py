@@ -9,6 +9,7 @@ from .backend import AttentionBackend
 
 class ExactAttention(AttentionBackend):
     name = "exact"
+    plain = True
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
         return self.attend_masked(q, k, v, scale, None, False)

@@ -5,8 +5,8 @@ import importlib
 import torch
 from torch import Tensor
 
+from ..backend import HALF_DTYPES, Support
 from ..cards import Card
-from ..dispatch import HALF_DTYPES, Support
 from ..kitchen import CURE, aligned, kitchen_fault, on_device_of
 from .backend import GROUPED
 from .peer import MOST_ELEMENTS, TOO_LARGE, PeerAttention, attend_exactly
@@ -16,7 +16,7 @@ class KitchenAttention(PeerAttention):
     name = "kitchen"
     # Not ACCURATE: loud keys take it past that bound.
     support = Support(("cuda", "hip"), range(75, 1000), HALF_DTYPES, (64, 128), (GROUPED,))
-    cure = CURE
+    packages, cure = ("comfy_kitchen",), CURE
 
     def unavailable(self, card: Card) -> str | None:
         if cause := super().unavailable(card) or kitchen_fault(card):

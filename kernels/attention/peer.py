@@ -5,9 +5,7 @@ from abc import ABC
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..dispatch import Call
 from ..notices import notice
-from ..trial import check_trial, trial_inputs
 from . import entry_kernel
 from .backend import AttentionBackend
 from .entry import Entry
@@ -30,17 +28,5 @@ def entered(x: Tensor, entry: Entry) -> Tensor:
 
 
 class PeerAttention(AttentionBackend, ABC):
-    cure: str  # for a build that fails its trial
-
     def enter(self, x: Tensor, entry: Entry) -> Tensor:
         return entered(x, entry)
-
-    def load(self, call: Call) -> None:
-        # Ragged lengths, and several tiles of keys.
-        q, k, v = trial_inputs(call, *((1, tokens, 2, call.width) for tokens in (193, 321, 321)))
-        scale = call.width**-0.5
-        check_trial(
-            lambda: self.attend(q, k, v, scale, "fast"),
-            lambda: ExactAttention().attend(q.float(), k.float(), v.float(), scale, "accurate"),
-            self.cure,
-        )

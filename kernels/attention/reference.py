@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dispatch import Support
+from ..backend import Support
 from ..tensors import ceil_div
 from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, grown
 from .entry import NO_ENTRY, Entry
@@ -114,7 +114,7 @@ class ReferenceKV(PreparedKV):
 class ReferenceAttention(StreamingBackend):
     name = "reference"
     support = Support(widths=(64, 128), features=(GROUPED, ACCURATE))
-    automatic = False
+    automatic, plain = False, True
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
         return ReferenceKV(sample, capacity, precision)

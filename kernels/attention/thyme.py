@@ -6,17 +6,17 @@ import math
 import torch
 from torch import Tensor
 
+from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
 from ..cards import Card, card_of
-from ..dispatch import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
 from ..jit import Variant, compiler_fault, kernel_op, launch, load
 from ..tensors import ceil_div, vectorizable
 from . import entry_kernel
-from .backend import ACCURATE, GROUPED, Sample, StreamingBackend
+from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, precision_of
 from .blocks import BLOCK, HEAD_DIMS, Blocks
 from .entry import NO_ENTRY, Entry
 from .prepared import PreparedKV
 from .statistics import measure_fused
-from .tiles import block_queries, launches, variant
+from .tiles import TILES, launches, variant
 
 
 @functools.cache
@@ -25,9 +25,9 @@ def values_variant(dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
 
 
 class ThymeKV(PreparedKV):
-    def __init__(self, sample: Sample, capacity: int, hopper: bool, fp8: bool) -> None:
+    def __init__(self, sample: Sample, capacity: int, tile: str, fp8: bool) -> None:
         super().__init__(sample.k)
-        self.hopper, self.fp8 = hopper, fp8
+        self.tile, self.fp8 = tile, fp8
         self.blocks, self.awaits_sample = Blocks.empty(measure_fused(sample), capacity), sample.k.shape[1] == 0
 
     def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
@@ -45,7 +45,7 @@ class ThymeKV(PreparedKV):
         q, entry = entry_kernel.fusable(q, entry)
         codes, scales = entry_kernel.quantize_queries(q, entry, self.blocks.statistics, multiplier)
         out, log_totals = q.new_empty(q.shape), torch.empty_like(scales)
-        _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.hopper, self.fp8)
+        _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.tile, self.fp8)
         entry_kernel.mend(q, entry, self.blocks, self.length, self.fp8, multiplier, out, log_totals)
         return out
 
@@ -55,37 +55,43 @@ class ThymeKV(PreparedKV):
 
 
 class ThymeAttention(StreamingBackend):
-    def __init__(self, name: str, hopper: bool) -> None:
-        self.name, self.hopper = name, hopper
-        archs = (90,) if hopper else TENSOR_CORE_ARCHS
+    def __init__(self, name: str) -> None:
+        self.name, self.hopper = name, TILES[name].hopper
+        archs = (90,) if self.hopper else TENSOR_CORE_ARCHS
         self.support = Support(("cuda",), archs, HALF_DTYPES, HEAD_DIMS, (GROUPED, ACCURATE))
 
     def unavailable(self, card: Card) -> str | None:
         return super().unavailable(card) or compiler_fault(card.arch)
 
     def load(self, call: Call) -> None:
-        fp8 = self._fp8("accurate" if ACCURATE in call.needs else "fast")
-        load(variant(self.hopper, call.dtype, call.width, fp8), call.device)
-        load(values_variant(call.dtype, call.width, fp8), call.device)
+        for kernel in self.variants(call.dtype, call.width, precision_of(call)):
+            load(kernel, call.device)
+
+    def variants(self, dtype: torch.dtype, dim: int, precision: str) -> list[Variant]:
+        fp8 = self._fp8(precision)
+        return [variant(self.name, dtype, dim, fp8), values_variant(dtype, dim, fp8)]
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
-        return ThymeKV(sample, capacity, self.hopper, self._fp8(precision))
+        return ThymeKV(sample, capacity, self.name, self._fp8(precision))
 
     def enter(self, x: Tensor, entry: Entry) -> Tensor:
         return entry_kernel.norm_rope(x, entry)
 
     def query_wave(self, device: torch.device, heads: int, precision: str) -> int:
-        return _query_wave(device, heads, self.hopper)
+        return _query_wave(device, heads, self.name)
 
     def _fp8(self, precision: str) -> bool:
         """On mma.sync, integers are both the faster and the closer choice, so they serve both precisions."""
         return self.hopper and precision == "fast"
 
 
+THYME_BACKENDS = tuple(map(ThymeAttention, TILES))
+
+
 @torch.compiler.assume_constant_result
-def _query_wave(device: torch.device, heads: int, hopper: bool) -> int:
+def _query_wave(device: torch.device, heads: int, tile: str) -> int:
     multiprocessors = card_of(device).multiprocessors
-    return block_queries(hopper) * multiprocessors // math.gcd(multiprocessors, heads)
+    return TILES[tile].queries * multiprocessors // math.gcd(multiprocessors, heads)
 
 
 @kernel_op("values", "notes")
@@ -110,10 +116,10 @@ def _attention(
     length: int,
     out: Tensor,
     log_totals: Tensor,
-    hopper: bool,
+    tile: str,
     fp8: bool,
 ) -> None:
     batch, queries, heads, dim = q.shape
     fields = (*Blocks(keys, values, notes, statistics).fields(length), q, q_scales, out, log_totals, queries, heads)
-    for start, each, count in launches(hopper, queries, batch * heads, card_of(q.device).multiprocessors):
-        launch(variant(hopper, out.dtype, dim, fp8), q.device, (count, heads, batch), (*fields, start, each))
+    for start, each, count in launches(tile, queries, batch * heads, card_of(q.device).multiprocessors):
+        launch(variant(tile, out.dtype, dim, fp8), q.device, (count, heads, batch), (*fields, start, each))

@@ -17,22 +17,24 @@ class Tile(NamedTuple):
     step: int  # it can take fewer, by this many at a time
     stages: int
 
+    @property
+    def hopper(self) -> bool:
+        return self.kernel == "attention_hopper"
 
-_TILES = {
-    True: Tile("attention_hopper", threads=512, queries=192, step=64, stages=3),
-    False: Tile("attention_mma", threads=256, queries=128, step=128, stages=3),
+
+# By the name of the backend that runs it.
+TILES = {
+    "thyme": Tile("attention_hopper", threads=512, queries=192, step=64, stages=3),
+    "thyme-mma": Tile("attention_mma", threads=256, queries=128, step=128, stages=3),
+    "thyme-mma-small": Tile("attention_mma", threads=128, queries=64, step=64, stages=3),
 }
 
 
-def block_queries(hopper: bool) -> int:
-    return _TILES[hopper].queries
-
-
 @functools.cache
-def variant(hopper: bool, dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
-    tile = _TILES[hopper]
+def variant(name: str, dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
+    tile = TILES[name]
     shared_bytes = tile.stages * 2 * BLOCK * dim
-    if hopper:  # the queries, with a little for scales and barriers
+    if tile.hopper:  # the queries, with a little for scales and barriers
         shared_bytes += tile.queries * dim + 256
     if fp8:  # the ones, and the float32 totals
         shared_bytes += tile.stages * 8 * BLOCK + tile.queries * (4 * dim + 32)
@@ -40,12 +42,12 @@ def variant(hopper: bool, dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
 
 
 @functools.lru_cache(maxsize=256)
-def launches(hopper: bool, queries: int, heads: int, multiprocessors: int) -> list[tuple[int, int, int]]:
+def launches(name: str, queries: int, heads: int, multiprocessors: int) -> list[tuple[int, int, int]]:
     """Each launch's first query, queries a block, and blocks a head.
 
     A last wave that leaves multiprocessors idle ends sooner as smaller blocks, so it gets a launch of its own.
     """
-    tile = _TILES[hopper]
+    tile = TILES[name]
     blocks = ceil_div(queries, tile.queries)
     in_whole_waves = blocks * heads // multiprocessors * multiprocessors // heads
     start = min(in_whole_waves * tile.queries, queries)

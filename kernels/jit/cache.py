@@ -35,6 +35,14 @@ def write(name: str, content: bytes) -> None:
         with suppress(OSError):
             draft.unlink()
         notice(
-            f"the kernel cache cannot be written ({error.strerror}), so kernels are compiled at every start; "
-            "set THYME_CACHE_DIR to a folder that you can write to"
+            f"the kernel cache cannot be written ({error.strerror}), so kernels are compiled and measured at every "
+            "start; set THYME_CACHE_DIR to a folder that you can write to"
         )
+
+
+def remove(pattern: str) -> None:
+    try:
+        for path in cache_dir().glob(pattern):
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        notice(f"stored measurements cannot be removed ({error.strerror}); set THYME_CACHE_DIR to another folder")

@@ -12,6 +12,7 @@ from .errors import KernelError
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _TENSOR_MAP_BYTES = 128
+_OLD_DRIVER_STATUSES = (35, 200, 222, 803, 804)  # 200, an invalid image, is a cubin from a newer compiler
 _UINT8, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_256B, _FILL_ZERO = 0, 0, 3, 3, 0
 
 
@@ -27,7 +28,29 @@ def _call(function: str, *arguments: object) -> None:
     if status := getattr(_library(), function)(*arguments):
         text = c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        raise KernelError(f"{function} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
+        cure = "; update NVIDIA's driver" if status in _OLD_DRIVER_STATUSES else ""
+        raise KernelError(f"{function} failed with CUDA error {status}: {(text.value or b'unknown').decode()}{cure}")
+
+
+def newest_cuda() -> tuple[int, int]:
+    """The newest CUDA that the driver runs."""
+    number = c_int()
+    _call("cuDriverGetVersion", byref(number))
+    return number.value // 1000, number.value % 1000 // 10
+
+
+@functools.cache
+def version() -> str | None:
+    """Such as "580.95.05". Only the management library knows it, and a container may lack that."""
+    try:
+        management = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    except OSError:
+        return None
+    text = ctypes.create_string_buffer(96)
+    if management.nvmlInit_v2() == 0:
+        management.nvmlSystemGetDriverVersion(text, len(text))
+        management.nvmlShutdown()
+    return text.value.decode() or None
 
 
 class Context:

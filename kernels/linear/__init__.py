@@ -4,10 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dispatch import Call, Dispatcher
+from ..backend import Call
+from ..dispatch import Dispatcher
 from ..notices import notice
 from ..tensors import check_choice, check_device, check_floating
-from .backend import RAGGED_OUTPUT, LinearBackend
+from .backend import CODES, RAGGED_OUTPUT, LinearBackend
+from .exact import ExactLinear
+from .exam import LinearExam
 from .extension import ExtensionLinear
 from .kitchen import KitchenLinear
 from .operands import (
@@ -24,16 +27,17 @@ from .operands import (
     finish,
 )
 from .reference import ReferenceLinear, rotate
-from .thyme import ThymeLinear
+from .thyme import THYME_BACKENDS
 
+EXACT = ExactLinear()
 BACKENDS: tuple[LinearBackend, ...] = (
-    ThymeLinear("thyme", hopper=True),
-    ThymeLinear("thyme-mma", hopper=False),
+    *THYME_BACKENDS,
     KitchenLinear(),
     ExtensionLinear(),
+    EXACT,
     ReferenceLinear(),
 )
-dispatcher = Dispatcher("linear", BACKENDS, fallback="reference")
+dispatcher = Dispatcher("linear", BACKENDS, LinearExam.of)
 
 
 def apply(
@@ -42,8 +46,9 @@ def apply(
     """One layer, [rows, out]. `out` may have any row stride, and may be the residual's stream. Nothing is checked."""
     if isinstance(weight, CalledWeight):
         return finish(weight(rows.dense_once()), residual, out)
-    needs = (RAGGED_OUTPUT,) if weight.codes.shape[0] % 8 else ()
-    return _choose(backend, rows, needs).multiply(rows, weight, residual, out)
+    outputs = weight.codes.shape[0]
+    needs = (RAGGED_OUTPUT,) if outputs % 8 else ()
+    return _choose(backend, rows, needs, weight.sliced_from or outputs).multiply(rows, weight, residual, out)
 
 
 def quantize_rows(x: Tensor, *, activation: str | None = None, backend: str = "auto") -> Quantized:
@@ -52,7 +57,7 @@ def quantize_rows(x: Tensor, *, activation: str | None = None, backend: str = "a
     "swiglu" reads [gate | up] and halves the width. A width that is no multiple of 256 is padded with zeros.
     """
     rows = _rows(x, activation)
-    codes, scales = _choose(backend, rows).quantize(rows)
+    codes, scales = _choose(backend, rows, (CODES,), rows.width).quantize(rows)
     return codes.view(*x.shape[:-1], rows.width), scales.view(*x.shape[:-1], 1)
 
 
@@ -98,8 +103,9 @@ def int8_linear(
     return apply(rows, weight, backend=backend).view(*x.shape[:-1], outputs)
 
 
-def _choose(backend: str, rows: Rows, needs: tuple[str, ...] = ()) -> LinearBackend:
-    return dispatcher.choose(backend, Call(rows.x.device, rows.x.dtype, rows.width, needs))
+def _choose(backend: str, rows: Rows, needs: tuple[str, ...], outputs: int) -> LinearBackend:
+    x, width = rows.x, rows.width
+    return dispatcher.choose(backend, Call(x.device, x.dtype, width, needs, (width, outputs)))
 
 
 def _rows(x: Tensor, activation: str | None) -> Rows:

@@ -4,16 +4,17 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from ..dispatch import Backend
+from ..backend import Backend
 from .operands import Int8Weight, Quantized, Residual, Rows
 
 RAGGED_OUTPUT = "an output width that is no multiple of 8"
+CODES = "giving the rows' codes"
 
 
 class LinearBackend(Backend, ABC):
-    @abstractmethod
     def quantize(self, rows: Rows) -> Quantized:
-        """Rotates each group of 256 channels, and quantises each row."""
+        """Rotates each group of 256 channels, and quantises each row. Only for a backend that declares CODES."""
+        raise NotImplementedError
 
     @abstractmethod
     def multiply(self, rows: Rows, weight: Int8Weight, residual: Residual | None, out: Tensor | None) -> Tensor:

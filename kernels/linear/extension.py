@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
 from ..cards import Card, card_of
-from ..dispatch import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
-from ..jit import KernelError, kernel_op
+from ..jit import KernelError, compiler_fault, kernel_op
 from ..jit.extension import EntryPoint, build_library, open_library, toolkit_fault
 from ..tensors import vectorizable
+from .backend import CODES
 from .operands import ACTIVATIONS, Quantized, Rows
 from .quantize import WIDTHS, threads_for, variant
 from .reference import ReferenceLinear
@@ -27,7 +28,11 @@ _ROWS_AT_ONCE = 8192  # keeps one product within 32-bit offsets
 
 class ExtensionLinear(ReferenceLinear):
     name = "thyme-extension"
-    support = Support(("cuda",), TENSOR_CORE_ARCHS, HALF_DTYPES, WIDTHS, features=())
+    support = Support(("cuda",), TENSOR_CORE_ARCHS, HALF_DTYPES, WIDTHS, features=(CODES,))
+    plain, patience = False, 600.0  # its trial builds it
+
+    def competes(self, card: Card) -> bool:
+        return self.support.rules_out_card(card) is None and compiler_fault(card.arch) is not None
 
     def unavailable(self, card: Card) -> str | None:
         return super().unavailable(card) or toolkit_fault()

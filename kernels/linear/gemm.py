@@ -20,26 +20,28 @@ class MmaTile(NamedTuple):
     stages: int
 
 
-_MMA = MmaTile(128, 256, 64, 4)
+# By the name of the backend that runs it. Two of the small ones share a multiprocessor.
+MMA_TILES = {"thyme-mma": MmaTile(128, 256, 64, 4), "thyme-mma-small": MmaTile(128, 128, 64, 3)}
+HOPPER = "thyme"
 _CLUSTER_TILE = 256  # on Hopper, two blocks of 128 x 256
 _BOX_ROWS = 128
 
 
 @functools.cache
 def variant(
-    hopper: bool, dtype: torch.dtype, low_rank: bool = False, residual: bool = False, gate: bool = False
+    tile: str, dtype: torch.dtype, low_rank: bool = False, residual: bool = False, gate: bool = False
 ) -> Variant:
     epilogue = {"low_rank": low_rank, "residual": residual, "gate": gate}
-    if hopper:
+    if tile == HOPPER:
         return Variant.of("gemm_hopper", dtype, 384, 201 * 1024, **epilogue)
-    rows, columns, depth, stages = _MMA
+    rows, columns, depth, stages = MMA_TILES[tile]
     shared_bytes = stages * depth * (rows + columns) + 8 * columns
-    return Variant.of("gemm_mma", dtype, rows * columns // 128, shared_bytes, **epilogue, **_MMA._asdict())
+    return Variant.of("gemm_mma", dtype, rows * columns // 128, shared_bytes, **epilogue, **MMA_TILES[tile]._asdict())
 
 
 @kernel_op("out")
 def gemm(
-    hopper: bool,
+    tile: str,
     codes: Tensor,
     row_scales: Tensor,
     weight_codes: Tensor,
@@ -62,14 +64,15 @@ def gemm(
     vectors = (None if vector is None else vector.contiguous() for vector in (row_scales, column_scales, bias))
     fields: list[Field] = [*_operands(a, b), *_operands(low_a, low_b), rows, columns, *vectors, *_strided(residual)]
     fields += [*_strided(gate), None if gate_index is None else gate_index.contiguous(), *_strided(target)]
-    kernel = variant(hopper, out.dtype, low_a is not None, residual is not None, gate is not None)
-    if hopper:
+    kernel = variant(tile, out.dtype, low_a is not None, residual is not None, gate is not None)
+    if tile == HOPPER:
         maps = [tensor_map(matrix, _BOX_ROWS) for matrix in (a, b, low_a, low_b) if matrix is not None]
         tiles = ceil_div(rows, _CLUSTER_TILE) * ceil_div(columns, _CLUSTER_TILE)
         clusters = min(tiles, card_of(out.device).multiprocessors // 2)
         launch(kernel, out.device, (2 * clusters,), fields, *maps[:2], *maps[-2:])
     else:
-        launch(kernel, out.device, (ceil_div(rows, _MMA.tile_rows) * ceil_div(columns, _MMA.tile_columns),), fields)
+        tile_rows, tile_columns, *_ = MMA_TILES[tile]
+        launch(kernel, out.device, (ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns),), fields)
     if target is not out:
         out.copy_(target)
 

@@ -5,14 +5,12 @@ rotated values. So rows reach it as BF16, whatever the output's dtype.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..backend import HALF_DTYPES, Support
 from ..cards import Card
-from ..dispatch import HALF_DTYPES, Call, Support
 from ..kitchen import CURE, aligned, kitchen_fault, on_device_of
-from ..trial import check_trial, trial_inputs
-from .backend import LinearBackend
+from .backend import CODES, LinearBackend
 from .operands import GROUP, Int8Weight, Quantized, Residual, Rows, finish
 
 MOST_ELEMENTS = 2**30  # of one call's input or output: not all of its kernels have 64-bit offsets
@@ -22,18 +20,11 @@ _DTYPE_CODES = {torch.float16: 1, torch.bfloat16: 2}
 
 class KitchenLinear(LinearBackend):
     name = "kitchen"
-    support = Support(("cuda", "hip", "xpu"), range(75, 1000), HALF_DTYPES, features=())
+    support = Support(("cuda", "hip", "xpu"), range(75, 1000), HALF_DTYPES, features=(CODES,))
+    packages, cure = ("comfy_kitchen",), CURE
 
     def unavailable(self, card: Card) -> str | None:
         return super().unavailable(card) or kitchen_fault(card)
-
-    def load(self, call: Call) -> None:
-        x, weight = trial_inputs(call, (33, GROUP), (64, GROUP))
-        check_trial(
-            lambda: self.multiply(Rows(x), Int8Weight(*self.quantize(Rows(weight))), None, None),
-            lambda: F.linear(x.float(), weight.float()),
-            CURE,
-        )
 
     def quantize(self, rows: Rows) -> Quantized:
         x = rows.dense()

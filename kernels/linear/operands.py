@@ -70,13 +70,14 @@ class Int8Weight:
     scales: Tensor  # float32 [out, 1]
     bias: Tensor | None = None  # [out], in the input's dtype
     low_rank: "LowRank | None" = None
+    sliced_from: int | None = None  # the whole layer's outputs, by which its backend is chosen
 
     def outputs(self, start: int, stop: int) -> "Int8Weight":
         """A view that computes only these output channels."""
         part = slice(start, stop)
         bias = None if self.bias is None else self.bias[part]
         low_rank = None if self.low_rank is None else replace(self.low_rank, up=self.low_rank.up[part])
-        return Int8Weight(self.codes[part], self.scales[part], bias, low_rank)
+        return Int8Weight(self.codes[part], self.scales[part], bias, low_rank, self.sliced_from or len(self.codes))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..cards import Card
 from .backend import LinearBackend
 from .operands import GROUP, Int8Weight, Quantized, Residual, Rows, finish
 
@@ -36,6 +37,10 @@ def _quantize(x: Tensor) -> Quantized:
 
 class ReferenceLinear(LinearBackend):
     name = "reference"
+    plain = True
+
+    def competes(self, card: Card) -> bool:
+        return False
 
     def quantize(self, rows: Rows) -> Quantized:
         if rows.modulation is None and rows.activation != "swiglu":

@@ -2,25 +2,25 @@
 
 from torch import Tensor
 
+from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
 from ..cards import Card
-from ..dispatch import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
 from ..jit import compiler_fault, load
 from . import gemm, quantize
-from .backend import LinearBackend
+from .backend import CODES, LinearBackend
 from .operands import Int8Weight, Quantized, Residual, Rows
 
 
 class ThymeLinear(LinearBackend):
-    def __init__(self, name: str, hopper: bool) -> None:
-        self.name, self.hopper = name, hopper
-        self.support = Support(("cuda",), (90,) if hopper else TENSOR_CORE_ARCHS, HALF_DTYPES, quantize.WIDTHS, ())
+    def __init__(self, name: str) -> None:
+        self.name, archs = name, (90,) if name == gemm.HOPPER else TENSOR_CORE_ARCHS
+        self.support = Support(("cuda",), archs, HALF_DTYPES, quantize.WIDTHS, (CODES,))
 
     def unavailable(self, card: Card) -> str | None:
         return super().unavailable(card) or compiler_fault(card.arch)
 
     def load(self, call: Call) -> None:
         load(quantize.variant(call.dtype), call.device)
-        load(gemm.variant(self.hopper, call.dtype), call.device)
+        load(gemm.variant(self.name, call.dtype), call.device)
 
     def quantize(self, rows: Rows) -> Quantized:
         return quantize.quantize(rows)
@@ -33,5 +33,8 @@ class ThymeLinear(LinearBackend):
         down, up = (None, None) if branch is None else (self.multiply(rows, branch.down, None, None), branch.up)
         stream, gate, index = (residual.stream, residual.gate, residual.index) if residual else (None, None, None)
         product = codes, scales, weight.codes, weight.scales
-        gemm.gemm(self.hopper, *product, weight.bias, down, up, stream, gate, index, out)
+        gemm.gemm(self.name, *product, weight.bias, down, up, stream, gate, index, out)
         return out
+
+
+THYME_BACKENDS = tuple(map(ThymeLinear, (gemm.HOPPER, *gemm.MMA_TILES)))

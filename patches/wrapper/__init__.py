@@ -1,14 +1,18 @@
 """WanVideoWrapper's models. Its sampler runs none of the host's hooks, so a patched model gets modules of its own."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
 import torch
 
+from ...kernels import notices
 from ...kernels.notices import notice
+from .. import trials
 from ..chunks import Budget
-from ..families import linear_names
+from ..families import linear_names, module_names
+from ..guard import Guard
 from ..layer_patterns import matching_layers
 from ..run import Run
 from ..settings import KEY, Linears, Module, Patcher, Settings, settings_of
@@ -16,7 +20,9 @@ from . import probe
 from .block import fuse, report_unfused, why_unfusable
 from .convert import block_linears, convert_layers
 from .head import chunk_head
+from .layer import Int8Layer
 from .mlp import chunk_mlp
+from .sampling import Sampling
 from .self_attention import host_attention, patch_self_attention
 from .twin import twin_of
 from .weights import WrapperHeld
@@ -28,11 +34,12 @@ def owns(model: Patcher) -> bool:
     return type(model.model).__name__ == "WanVideoModel"
 
 
-def patch_linears(model: Patcher, keep_exact: str) -> Patcher:
+def patch_linears(model: Patcher, keep_exact: str, error_budget: float) -> Patcher:
     every_layer = linear_names(_source_of(model).diffusion_model)
     layers = block_linears(every_layer)
     exact = matching_layers(keep_exact, every_layer, examples=layers)
-    return clone_with(model, linears=Linears(tuple(layers), frozenset(exact), model.model_size()))
+    linears = Linears(tuple(layers), frozenset(exact), model.model_size())
+    return clone_with(model, linears=linears, linear_budget=error_budget)
 
 
 def clone_with(model: Patcher, **changes: Any) -> Patcher:
@@ -60,14 +67,17 @@ def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
             "Thyme cannot patch a WanVideoWrapper model under its VRAM Management node, which moves only its own "
             "layers. Use its Block Swap node instead."
         )
+    trials.hold_for(model.load_device, source["base_dtype"], settings)
+    notices.forget_recent()
     twin = twin_of(source)
     network = twin.diffusion_model
     blocks = [*network.blocks, *getattr(network, "vace_blocks", ())]
     if network.audio_model is not None:
         notice("Ovi's audio model runs WanVideoWrapper's own code")
+    names = []
     if settings.linears is not None:
         names = [name for name in settings.linears.layers if name not in settings.linears.exact]
-        convert_layers(source, twin, names, settings.linear_backend, model.load_device, model.offload_device)
+        convert_layers(source, twin, names, model.load_device, model.offload_device)
     run = Run(
         # The wrapper loads its weights later, so what is free now says nothing.
         Budget(settings.memory, comfy.model_management.get_total_memory(model.load_device)),
@@ -79,27 +89,38 @@ def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
         host_attention(blocks[0].self_attn),
         hold=WrapperHeld,
     )
+    guard, paths = Guard(run, settings, model.load_device), module_names(network)
+    runs = {block: guard.run_of(paths[block]) for block in blocks}
+    fused = _fuse_blocks(runs, model.load_device) if run.fuses_blocks else 0
     if run.fuses_blocks:
-        _fuse_blocks(blocks, run, model.load_device)
         chunk_head(network.head)
     # These serve the calls that a fused block passes on, too.
-    for block in blocks:
+    for block, own_run in runs.items():
         if run.int8_linears:
-            chunk_mlp(block.ffn, run)
+            chunk_mlp(block.ffn, own_run)
         if run.precision is not None:
-            patch_self_attention(block.self_attn, run.attention_backend, run.precision)
+            patch_self_attention(block.self_attn, own_run)
+    int8 = [(layer, own) for block, own in runs.items() for layer in block.modules() if isinstance(layer, Int8Layer)]
+    for layer, own_run in int8:
+        layer.run = own_run
+    levels = Counter({"fused, where a call allows": fused, "on WanVideoWrapper's forward": len(blocks) - fused})
+    forms = Counter({"INT8": len(int8), "not converted": len(names) - len(int8)})
+    forms["exact, by keep_exact"] = len(settings.linears.layers) - len(names) if settings.linears else 0
+    Sampling(twin, guard, +levels, +forms, notices.recent())
     return twin
 
 
-def _fuse_blocks(blocks: list[Module], run: Run, device: torch.device) -> None:
+def _fuse_blocks(runs: dict[Module, Run], device: torch.device) -> int:
+    """How many were fused."""
     fusable = []
-    for block in blocks:
+    for block in runs:
         if cause := why_unfusable(block):
             report_unfused(cause)
         else:
             fusable.append(block)
-    if fusable and not probe.agrees(fusable[0], run, device):
+    if fusable and not probe.agrees(fusable[0], runs[fusable[0]], device):
         report_unfused("it no longer computes what Thyme's does")
-        return
+        return 0
     for block in fusable:
-        fuse(block, run)
+        fuse(block, runs[block])
+    return len(fusable)

@@ -29,7 +29,7 @@ def block_linears(names: Iterable[str]) -> list[str]:
 
 
 def convert_layers(
-    source: Module, twin: Module, names: list[str], backend: str, device: torch.device, offload_device: torch.device
+    source: Module, twin: Module, names: list[str], device: torch.device, offload_device: torch.device
 ) -> None:
     network, checkpoint = twin.diffusion_model, twin["sd"]
     converted = _converted.setdefault(source, {})
@@ -53,7 +53,7 @@ def convert_layers(
             checkpoint.update({f"{name}.codes": codes.data, f"{name}.scales": scales.data})
             del checkpoint[f"{name}.weight"]
             codes, scales = placeholder(codes), placeholder(scales)
-        network.set_submodule(name, int8_layer(twin, layer, codes, scales, backend, device))
+        network.set_submodule(name, int8_layer(twin, layer, codes, scales, device))
 
 
 def _why_not(model: Module, width: int) -> str | None:

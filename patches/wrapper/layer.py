@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels import linear
-from ...kernels.linear.operands import DenseWeight, Int8Weight, LowRank, Rows, Weight
+from ...kernels.linear.operands import DenseWeight, Int8Weight, LowRank, Weight
 from ...kernels.notices import notice
+from ..run import Run
 from ..settings import Module
 
 # The wrapper takes only floating-point parameters off the card, so the codes travel as one, four to an element.
@@ -24,15 +25,13 @@ class Int8Layer:
     scales: Tensor
     bias: Tensor | None
     compute_dtype: torch.dtype
-    backend: str
+    run: Run  # its block's
     load_device: torch.device
     ranks: list[int]  # of the LoRAs that are stacked, if they are
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            rows = Rows(x.reshape(-1, x.shape[-1]).to(self.compute_dtype))
-            y = linear.apply(rows, self.operand(x.device), backend=self.backend)
-        return y.view(*x.shape[:-1], y.shape[1])
+            return self.run.project_whole(x.to(self.compute_dtype), self.operand(x.device))
 
     def operand(self: Module, device: torch.device) -> Weight:
         """The weight, with its LoRAs at this step's strengths."""
@@ -55,7 +54,7 @@ class Int8Layer:
 
 
 def int8_layer(
-    model: Module, source: Module, codes: nn.Parameter, scales: nn.Parameter, backend: str, load_device: torch.device
+    model: Module, source: Module, codes: nn.Parameter, scales: nn.Parameter, load_device: torch.device
 ) -> Module:
     """What stands for `source`, a linear of the wrapper's `model`."""
     layer_class = _layer_class(type(model).__module__.rpartition(".")[0])
@@ -63,8 +62,7 @@ def int8_layer(
     # LoRAs find a layer by this name. As a buffer, it is not looked for in the checkpoint.
     del layer.weight
     layer.register_buffer("weight", torch.empty(0))
-    layer.codes, layer.scales, layer.bias, layer.backend = codes, scales, source.bias, backend
-    layer.load_device = load_device
+    layer.codes, layer.scales, layer.bias, layer.load_device = codes, scales, source.bias, load_device
     return layer.eval()
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels import attention
 from ...kernels.notices import notice
+from ..run import Run
 from ..settings import Module
 
 _FORWARDS = ("forward", "forward_ip", "forward_multitalk", "forward_split")
@@ -17,13 +17,13 @@ DENSE_MODES = ("sdpa", "comfy", "sageattn", "sageattn_compiled", "flash_attn_2",
 _KNOWN_OPTIONS = ("k_lens", "attention_mode", "heads", "frame_tokens", "transformer_options")
 
 
-def patch_self_attention(module: Module, backend: str, precision: str) -> None:
+def patch_self_attention(module: Module, run: Run) -> None:
     if module.attention_mode not in DENSE_MODES:
         notice(f"attention stays WanVideoWrapper's own: its loader's attention_mode is {module.attention_mode}")
         return
     for method in _FORWARDS:
         theirs = getattr(type(module), method)
-        ours = _calling(theirs, functools.partial(_attend, theirs.__globals__["attention"], backend, precision))
+        ours = _calling(theirs, functools.partial(_attend, theirs.__globals__["attention"], run))
         setattr(module, method, functools.partial(_forward, module, theirs, ours))
 
 
@@ -57,14 +57,13 @@ def _forward(module: Module, theirs: FunctionType, ours: FunctionType, *args: An
     return theirs(module, *args, **kwargs)
 
 
-def _attend(
-    theirs: Callable[..., Tensor], backend: str, precision: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
-) -> Tensor:
+def _attend(theirs: Callable[..., Tensor], run: Run, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     if any(name not in _KNOWN_OPTIONS for name in options):
         notice("attention with an argument that Thyme does not know runs on WanVideoWrapper's own")
     elif leaves_out_keys(options["attention_mode"], options["k_lens"], k.shape[1]):
         notice("attention that leaves out padded keys runs on WanVideoWrapper's own")
-    elif attention.choose(backend, v.device, v.dtype, v.shape[3], precision).name != "exact":
+    else:
         with torch.autocast(v.device.type, enabled=False):
-            return attention.attend(q.to(v.dtype), k.to(v.dtype), v, precision=precision, backend=backend)
+            if (out := run.attend(q.to(v.dtype), k.to(v.dtype), v)) is not None:
+                return out
     return theirs(q, k, v, **options)

@@ -28,7 +28,12 @@ class Mode:
 # Few keys or queries leave a measured error a few percent of noise, hence a little more than 0.040 for FP8.
 OURS = [
     pytest.param(Mode(*mode), marks=pytest.mark.gpu, id="-".join(mode[:2]))
-    for mode in (("thyme", "fast", 0.043), ("thyme", "accurate", 0.02), ("thyme-mma", "fast", 0.02))
+    for mode in (
+        ("thyme", "fast", 0.043),
+        ("thyme", "accurate", 0.02),
+        ("thyme-mma", "fast", 0.02),
+        ("thyme-mma-small", "fast", 0.02),
+    )
 ]
 MODES = [
     pytest.param(Mode("reference", "fast", 0.043), id="reference-fast"),

@@ -31,10 +31,15 @@ def test_the_catalog_names_every_kernel_source():
     assert {variant.name for variant in catalog.variants(90)} == kernels
 
 
-@given(hopper=st.booleans(), queries=st.integers(1, 100_000), heads=st.integers(1, 112), cores=st.integers(1, 170))
-def test_launches_cover_each_query_once(hopper, queries, heads, cores):
+@given(
+    tile=st.sampled_from(list(tiles.TILES)),
+    queries=st.integers(1, 100_000),
+    heads=st.integers(1, 112),
+    cores=st.integers(1, 170),
+)
+def test_launches_cover_each_query_once(tile, queries, heads, cores):
     covered = 0
-    for start, each, count in tiles.launches(hopper, queries, heads, cores):
+    for start, each, count in tiles.launches(tile, queries, heads, cores):
         assert start == covered
         assert start + each * (count - 1) < queries
         covered = min(queries, start + each * count)

@@ -1,11 +1,14 @@
+import re
+
 import pytest
 import torch
 
 from comfy_thyme.kernels import BackendUnavailableError, attend, attention, dispatch, linear, notices
 from comfy_thyme.kernels.attention import thyme as thyme_attention
 from comfy_thyme.kernels.attention.backend import MASK
+from comfy_thyme.kernels.backend import Call
 from comfy_thyme.kernels.cards import Card
-from comfy_thyme.kernels.dispatch import Call, Dispatcher
+from comfy_thyme.kernels.dispatch import Dispatcher
 from comfy_thyme.kernels.jit import KernelError, build
 from comfy_thyme.kernels.linear import thyme as thyme_linear
 
@@ -13,18 +16,19 @@ DEVICE = torch.device("cuda", 0)
 
 
 @pytest.fixture
-def on_card(monkeypatch):
+def on_card(monkeypatch, waive_trials):
     """Fresh dispatchers for our own backends, on a card that is only described: kernels are built, not loaded."""
 
     def describe(card, load=None):
+        waive_trials()
         monkeypatch.setattr(dispatch, "card_of", lambda _: card)
         monkeypatch.setattr(dispatch, "_dispatchers", {})
         monkeypatch.setattr(notices, "_recorded", [])
         for module in (thyme_attention, thyme_linear):
             monkeypatch.setattr(module, "load", load or (lambda variant, _: build(variant, card.arch)))
         return [
-            Dispatcher(real.operation, [*package.BACKENDS[:2], real.backends[real.fallback]], real.fallback)
-            for package, real in ((attention, attention.dispatcher), (linear, linear.dispatcher))
+            Dispatcher(real.operation, [real.backends[name] for name in ("thyme", "thyme-mma", "exact")], real.exam_for)
+            for real in (attention.dispatcher, linear.dispatcher)
         ]
 
     return describe
@@ -43,12 +47,16 @@ def test_each_card_gets_its_family_without_a_notice(on_card, requested, arch, na
 
 
 @pytest.mark.parametrize(
-    ("card", "cause"), [(Card("cuda", "RTX 2080", 75), "sm75"), (Card("hip", "Radeon"), "needs an NVIDIA GPU")]
+    ("card", "cause"),
+    [
+        (Card("cuda", "RTX 2080", 75), "sm75.*RTX 30 or newer"),
+        (Card("hip", "Radeon"), "needs an NVIDIA GPU.*ROCm build"),
+    ],
 )
 def test_a_card_without_kernels_falls_back_aloud_unless_we_were_named(on_card, card, cause):
     dispatchers = on_card(card)
-    assert choices(dispatchers) == ["exact", "reference"]
-    assert [cause in message for message in notices.recorded()] == [True, True]
+    assert choices(dispatchers) == ["exact", "exact"]
+    assert [bool(re.search(cause, message)) for message in notices.recorded()] == [True, True]
     with pytest.raises(BackendUnavailableError, match=f"{cause}.*Choose 'auto'"):
         choices(dispatchers, "thyme")
 
@@ -57,7 +65,7 @@ def test_a_kernel_that_fails_to_load_falls_back_with_the_reason(on_card):
     def fail(*_):
         raise KernelError("device kernel image is invalid")
 
-    assert choices(on_card(Card("cuda", "a card", 89), fail)) == ["exact", "reference"]
+    assert choices(on_card(Card("cuda", "a card", 89), fail)) == ["exact", "exact"]
     assert ["image is invalid" in message for message in notices.recorded()] == [True, True]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils import cpp_extension
 
 from comfy_thyme.kernels import dispatch, int8_linear, linear, notices, quantize_rows, quantize_weight
+from comfy_thyme.kernels.backend import HALF_DTYPES
 from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.jit import SOURCE_DIR
 from comfy_thyme.kernels.linear import extension, quantize
@@ -44,15 +45,14 @@ def unbuilt(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def pretend_card(monkeypatch, tmp_path, unbuilt):
+def pretend_card(monkeypatch, tmp_path, unbuilt, fresh_dispatch, waive_trials):
     """An NVIDIA card with a toolkit, on which only the library stands before `reference`."""
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     for module in (dispatch, extension):
         monkeypatch.setattr(module, "card_of", lambda _: RTX_4090)
     kept = {name: linear.dispatcher.backends[name] for name in ("thyme-extension", "reference")}
     monkeypatch.setattr(linear.dispatcher, "backends", kept)
-    monkeypatch.setattr(linear.dispatcher, "_choices", {})
-    monkeypatch.setattr(notices, "_recorded", [])
+    waive_trials()
 
 
 @needs("clang", "lld-link", "llvm-readobj")
@@ -152,7 +152,7 @@ def built(request):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", dispatch.HALF_DTYPES)
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_library_matches_nvrtc_bit_for_bit(built, dtype, activation):
     for width in (512, 5120, 28672):

@@ -78,14 +78,14 @@ for round in range(150):
 
 def test_a_failed_build_gives_the_compilers_reason(cache):
     with pytest.raises(jit.KernelError, match="on gemm_hopper"):
-        jit.build(gemm.variant(True, torch.float16), 86)
+        jit.build(gemm.variant("thyme", torch.float16), 86)
 
 
 def test_spills_are_seen(cache, monkeypatch):
-    kernel = gemm.variant(False, torch.float16)
+    kernel = gemm.variant("thyme-mma", torch.float16)
     assert jit.build(kernel, 86).spill_bytes == 0
-    monkeypatch.setattr(gemm, "_MMA", gemm.MmaTile(256, 256, 64, 3))  # 512 threads leave 128 registers each
-    assert jit.build(gemm.variant.__wrapped__(False, torch.float16), 86).spill_bytes > 0
+    monkeypatch.setitem(gemm.MMA_TILES, "thyme-mma", gemm.MmaTile(256, 256, 64, 3))  # 128 registers a thread
+    assert jit.build(gemm.variant.__wrapped__("thyme-mma", torch.float16), 86).spill_bytes > 0
 
 
 def test_an_arch_that_nvrtc_does_not_know_names_the_cure():

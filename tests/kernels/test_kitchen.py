@@ -9,27 +9,26 @@ import torch.nn.functional as F
 
 from comfy_thyme.kernels import attend, attention, dispatch, int8_linear, linear, notices, quantize_rows
 from comfy_thyme.kernels.attention import kitchen as kitchen_attention
+from comfy_thyme.kernels.backend import HALF_DTYPES
 from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.linear import kitchen as kitchen_linear
 from comfy_thyme.kernels.linear.operands import ACTIVATIONS, Int8Weight, Modulation, Residual, Rows
 
 RTX_4090, RADEON = Card("cuda", "RTX 4090", 89, 128), Card("hip", "Radeon RX 7900")
 BACKENDS = kitchen_attention.KitchenAttention(), kitchen_linear.KitchenLinear()
-dtypes = pytest.mark.parametrize("dtype", dispatch.HALF_DTYPES)
+dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES)
 has_attention = pytest.mark.skipif(not hasattr(comfy_kitchen, "int8_attention"), reason="needs a newer comfy-kitchen")
 
 
 @pytest.fixture(autouse=True)
-def fresh_dispatch(monkeypatch):
-    for dispatcher in (attention.dispatcher, linear.dispatcher):
-        monkeypatch.setattr(dispatcher, "_choices", {})
-    monkeypatch.setattr(notices, "_recorded", [])
+def seeded(fresh_dispatch):
     torch.manual_seed(0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+def device(request, monkeypatch, waive_trials):
     if request.param == "cpu":
+        waive_trials()
         monkeypatch.setattr(dispatch, "card_of", lambda _: RADEON)
     return request.param
 
@@ -82,9 +81,9 @@ def test_a_missing_kitchen_is_a_cause(monkeypatch):
     assert "does not import" in BACKENDS[1].unavailable(RADEON)
 
 
-def test_auto_on_the_cpu_is_reference_and_asks_for_no_repair():
+def test_auto_on_the_cpu_is_exact_and_asks_for_no_repair():
     x, (_, codes, scales) = torch.randn(3, 256, dtype=torch.bfloat16), layer(8, 256, "cpu")
-    assert torch.equal(int8_linear(x, codes, scales), int8_linear(x, codes, scales, backend="reference"))
+    assert torch.equal(int8_linear(x, codes, scales), int8_linear(x, codes, scales, backend="exact"))
     assert not any("install" in message for message in notices.recorded())
 
 

@@ -9,7 +9,7 @@ from comfy_thyme.kernels.linear.operands import Int8Weight, Residual, Rows
 from harness.compare import relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]
-OURS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("thyme", "thyme-mma")]
+OURS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("thyme", "thyme-mma", "thyme-mma-small")]
 BACKENDS = ["reference", *OURS]
 ERROR = 0.016
 

@@ -14,14 +14,14 @@ from comfy_thyme.kernels import BackendUnavailableError, attend, attend_prepared
 from comfy_thyme.kernels import dispatch as dispatching
 from comfy_thyme.kernels.attention.entry import Entry
 from comfy_thyme.kernels.attention.sage import archs, compiled, installed, launching
+from comfy_thyme.kernels.backend import HALF_DTYPES
 from comfy_thyme.kernels.cards import Card, card_of
-from comfy_thyme.kernels.jit import KernelError
 
 stand_in = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("sage_stand_in.py"))))
 RADEON = Card("hip", "Radeon RX 7900")
 KINDS = (*archs.LOOPS, "public")
 TOLERANCES = {"fp16": 0.025, "public": 0.025}  # FP8's is 0.05
-dtypes = pytest.mark.parametrize("dtype", dispatching.HALF_DTYPES)
+dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES)
 
 
 def nvidia(arch):
@@ -37,17 +37,16 @@ class Stream:
 
 
 @pytest.fixture(autouse=True)
-def fresh_dispatch(monkeypatch):
-    monkeypatch.setattr(attention.dispatcher, "_choices", {})
-    monkeypatch.setattr(notices, "_recorded", [])
+def seeded(fresh_dispatch):
     torch.manual_seed(0)
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def pretend(monkeypatch, waive_trials):
     """Replaces the card, and any real SageAttention. Gives the list of calls that reach the stand-in."""
 
     def install(flavour, card, cuda="13.0"):
+        waive_trials()
         calls = []
         modules, namespaces = stand_in.build(flavour, calls) if flavour else ({}, {})
         for name in [name for name in sys.modules if name.split(".")[0] == "sageattention"]:
@@ -151,7 +150,7 @@ def test_a_build_without_the_fastest_kernel_uses_the_next(pretend):
 )
 def test_version_1_and_hip_get_the_public_call(pretend, flavour, card, name):
     calls, (q, k, v) = pretend(flavour, card), inputs()
-    assert attention.choose("sage", q.device, q.dtype, 128, "fast").name == name
+    assert attention.choose_for(q, k, "sage", "fast").name == name
     assert error(attend(q, k, v, backend="sage"), exact(q, k, v)) < 0.01
     assert set(calls) == {"sageattn"}
 
@@ -210,18 +209,19 @@ def no_image(*_):
     ("kernel", "cause"),
     [
         (lambda q, k, v, out, *_: out.normal_(), "wrong numbers"),
-        (lambda q, k, v, out, *_: out.fill_(torch.nan), "wrong numbers"),
+        (lambda q, k, v, out, *_: out.fill_(torch.nan), "NaN"),
         (no_image, "no kernel image"),
     ],
 )
-def test_a_wrong_build_fails_its_trial_and_auto_moves_on(pretend, monkeypatch, kernel, cause):
+def test_a_wrong_build_fails_its_trial_and_auto_moves_on(pretend, monkeypatch, hold_trials_here, kernel, cause):
     pretend("source", nvidia(90))
+    hold_trials_here()
     setattr(sys.modules["sageattention._qattn_sm90"], stand_in.LONG_SUM, kernel)
     kept = {name: attention.dispatcher.backends[name] for name in ("sage", "exact")}
     monkeypatch.setattr(attention.dispatcher, "backends", kept)
     q, k, v = inputs()
-    with pytest.raises(KernelError, match=f"{cause}.*v2.2.0"):
-        kept["sage"].load(dispatching.Call(q.device, q.dtype, 128))
+    with pytest.raises(BackendUnavailableError, match=f"{cause}.*v2.2.0"):
+        attend(q, k, v, backend="sage")
     assert error(attend(q, k, v), exact(q, k, v)) < 0.005
     assert cause in notices.recorded()[0]
 
@@ -338,7 +338,7 @@ def test_the_norm_and_rope_are_applied_on_the_way_in(sage):
     angles = torch.rand(1, 300, 48, device=sage.device) * 6
     rope = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
     entry = Entry(torch.rand(128, device=sage.device).bfloat16() + 0.5, 1e-6, rope, split_half=True)
-    backend = attention.choose(sage.backend, q.device, q.dtype, 128, "fast")
+    backend = attention.choose_for(q, k, sage.backend, "fast")
     found = backend.attend_entered(q * 5, k * 5, v, entry, entry, 128**-0.5, "fast")
     assert error(found, exact(entry.apply(q * 5), entry.apply(k * 5), v)) < sage.tolerance
 

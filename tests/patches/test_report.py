@@ -48,7 +48,7 @@ def test_the_node_shows_its_text_and_passes_its_input_on(host, thyme):
     latent = object()
     output = host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(thyme.model("wan"), latent)
     assert output[0] is latent
-    assert output.ui.as_dict() == {"text": (output[1],)}
+    assert output.ui == {"text": (output[1],), "thyme_errors": []}
 
 
 def test_a_model_that_has_not_run_says_what_to_connect(thyme, report):
@@ -62,7 +62,7 @@ def test_every_backend_either_ran_or_has_a_reason_in_every_run(host, thyme, samp
     model = host.node("ThymeSagePatch", host.node("ThymeConvRotPatch", thyme.model("wan")))
     first, second = sampled(model), sampled(model)
     assert (first[title], first["Fallbacks"]) == (second[title], second["Fallbacks"])
-    ran = [line.split()[0] for line in first[title] if not line.startswith("not ")]
+    ran = {line.split()[0] for line in first[title] if not line.startswith("not ")}
     others = [line[4:].split(": ")[0].split(", ") for line in first[title] if line.startswith("not ")]
     names = [*ran, *(name for group in others for name in group)]
     assert ran

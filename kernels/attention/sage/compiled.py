@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...backend import HALF_DTYPES, Support
 from ...cards import Card, card_of
-from ...dispatch import HALF_DTYPES, Support
 from ...jit import KernelError
 from ..backend import GROUPED, Sample
 from ..entry import NO_ENTRY, Entry
@@ -20,6 +20,7 @@ class SageAttention(PeerAttention):
     name = "sage"
     # Not ACCURATE: with loud keys, even the FP16 loop is far past that bound.
     support = Support(("cuda",), LOOPS_BY_ARCH, HALF_DTYPES, (64, 128), (GROUPED,))
+    packages = installed.PACKAGES
     cure = f"{installed.REINSTALL}; on Hopper, build its main branch, because the tag v2.2.0 is wrong there"
 
     def unavailable(self, card: Card) -> str | None:

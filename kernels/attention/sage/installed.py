@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from ...jit import KernelError
-from ...trial import summary
+from ...notices import summary
 
 PACKAGE = "sageattention"
+PACKAGES = (PACKAGE, "triton")
 REINSTALL = "install a SageAttention built for this card, Python, PyTorch and CUDA"
 
 # The first pattern that an import's failure matches gives its cure.

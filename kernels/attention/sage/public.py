@@ -9,8 +9,8 @@ the keys. Where that share could matter, a second call measures it, and it is di
 import torch
 from torch import Tensor
 
+from ...backend import HALF_DTYPES, Support
 from ...cards import Card
-from ...dispatch import HALF_DTYPES, Support
 from ...jit import KernelError, kernel_op
 from ..backend import GROUPED
 from ..peer import PeerAttention, attend_exactly
@@ -24,6 +24,7 @@ _VALUE_PEAK = 128  # twice this, after centring, for each key of a tile fits an 
 
 
 class PublicCallAttention(PeerAttention):
+    packages = installed.PACKAGES
     cure = f"{installed.REINSTALL}, with the Triton that fits this PyTorch"
 
     def unavailable(self, card: Card) -> str | None:

@@ -1,0 +1,38 @@
+"""A 16-bit product with the INT8 weight dequantised: what is left when INT8 would be slower, or too far off."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backend import Support
+from .backend import RAGGED_OUTPUT, LinearBackend
+from .operands import GROUP, Int8Weight, Residual, Rows, finish
+from .reference import rotate
+
+
+class ExactLinear(LinearBackend):
+    name = "exact"
+    support = Support(features=(RAGGED_OUTPUT,))
+    plain = True
+
+    def multiply(self, rows: Rows, weight: Int8Weight, residual: Residual | None, out: Tensor | None) -> Tensor:
+        x = rows.dense_once()
+        y = F.linear(x, _dequantized(weight, x.dtype), weight.bias)
+        if weight.low_rank is not None:
+            y.addmm_(F.linear(x, _dequantized(weight.low_rank.down, x.dtype)), weight.low_rank.up.T)
+        return finish(y, residual, out)
+
+
+def _dequantized(weight: Int8Weight, dtype: torch.dtype) -> Tensor:
+    """The codes and the rotation's entries are exact in any dtype, so the scales come last."""
+    codes = weight.codes
+    matrix = rotation.__wrapped__ if torch.compiler.is_compiling() else rotation
+    rotated = codes.to(dtype).reshape(-1, GROUP) @ matrix(codes.device, dtype)
+    return rotated.view(codes.shape).mul_(weight.scales)
+
+
+@functools.cache
+def rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return rotate(torch.eye(GROUP, device=device)).to(dtype)

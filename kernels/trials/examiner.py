@@ -1,0 +1,142 @@
+"""The child's side of a trial. It names each backend before it launches it, so that a crash can be blamed."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ..backend import Backend
+from ..cards import Card
+from ..jit import KernelError, build, compiler_fault
+from ..notices import summary
+from .exam import Check, Exam
+from .verdict import Verdict
+
+MARK = "\x1ethyme "  # starts each message, among whatever else is printed
+NO_ROOM = "the card had too little free memory to check it; close other programs that use the card, and run again"
+
+_TURNS = 3
+_BURST_SECONDS = 0.001  # short calls are timed in a row, as a model queues them
+
+Send = Callable[..., None]
+
+
+def serve(request: bytes) -> None:
+    examine(request, lambda *message: print(f"\n{MARK}{json.dumps(message)}", flush=True))
+
+
+def examine(request: bytes, send: Send) -> None:
+    """Sends ("begin", trial, backend or None, share of the trial done) and ("verdict", trial, backend, verdict)."""
+    trials = pickle.loads(request)
+    with torch.inference_mode():
+        _compile_side_by_side([(exam, card) for _, exam, card, _ in trials])
+        for number, exam, card, pickled in trials:
+            with torch.cuda.device(exam.call.device if exam.call.device.type == "cuda" else -1):
+                _Examiner(number, exam, card, send).examine(pickled)
+
+
+def _compile_side_by_side(exams: list[tuple[Exam, Card]]) -> None:
+    compilable = [(exam, card.arch) for exam, card in exams if card.arch >= 80 and not compiler_fault(card.arch)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        # A failure comes up again when a backend loads the kernel, and is then that backend's.
+        for wanted in dict.fromkeys((variant, arch) for exam, arch in compilable for variant in exam.variants(arch)):
+            pool.submit(build, *wanted)
+
+
+class _Examiner:
+    def __init__(self, number: int, exam: Exam, card: Card, send: Send) -> None:
+        self.number, self.exam, self.card, self.send = number, exam, card, send
+        self.share_done = 0.0
+        self.passed: dict[str, tuple[Backend, float, list[float]]] = {}  # with its error and its times
+
+    def examine(self, pickled: dict[str, bytes]) -> None:
+        self._begin(None)
+        checks = list(self.exam.checks())
+        for name, backend in pickled.items():
+            with self._blaming(name):
+                self._admit(pickle.loads(backend), checks)
+            self.share_done += 0.5 / len(pickled)
+        sizes = list(itertools.product(*self.exam.ladder))
+        for size in sizes:
+            self._begin(None)
+            self._time(self.exam.workload(size))
+            self.share_done += 0.5 / len(sizes)
+        for name, (_, error, seconds) in self.passed.items():
+            self._judge(name, Verdict(error=error, seconds=seconds))
+
+    def _admit(self, backend: Backend, checks: list[Check]) -> None:
+        if cause := backend.unavailable(self.card):
+            self._judge(backend.name, Verdict(cause))
+            return
+        backend.load(self.exam.call)
+        self.passed[backend.name] = backend, 0.0, []
+        self.passed[backend.name] = backend, max(_error(backend, check) for check in checks), []
+
+    def _time(self, workload: Callable[[Any], object]) -> None:
+        """In turns, so that all meet the same clocks and heat. The first turn only warms up."""
+        best = dict.fromkeys(self.passed, math.inf)
+        for turn in range(1 + _TURNS):
+            for name, (backend, _, _) in list(self.passed.items()):
+                with self._blaming(name):
+                    repeats = max(1, int(_BURST_SECONDS / best[name]))
+                    started = time.perf_counter()
+                    for _ in range(repeats):
+                        workload(backend)
+                    self._wait()
+                    if turn:
+                        best[name] = min(best[name], (time.perf_counter() - started) / repeats)
+        for name, (_, _, seconds) in self.passed.items():
+            seconds.append(best[name])
+
+    @contextlib.contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        self._wait()
+        self._begin(name)
+        try:
+            yield
+        except (Exception, SystemExit) as failure:
+            known = self.passed.pop(name, None)
+            if isinstance(failure, torch.OutOfMemoryError):
+                self._judge(name, Verdict(NO_ROOM, failed=True, lasting=False))
+            else:
+                cause = str(failure) if isinstance(failure, KernelError) else f"it raised {summary(failure)}"
+                self._judge(name, Verdict(f"{cause}; {known[0].cure}" if known else cause, failed=True))
+            self._wait()  # raises if the context is poisoned, and the parent then starts another child
+
+    def _wait(self) -> None:
+        if self.exam.call.device.type != "cpu":
+            torch.accelerator.synchronize(self.exam.call.device)
+
+    def _begin(self, name: str | None) -> None:
+        self.send("begin", self.number, name, self.share_done)
+
+    def _judge(self, name: str, verdict: Verdict) -> None:
+        self.send("verdict", self.number, name, verdict)
+
+
+def _error(backend: Backend, check: Check) -> float:
+    originals = [x.clone() for x in check.inputs]
+    try:
+        found = check.run(backend).float().cpu()
+        if not all(map(torch.equal, check.inputs, originals)):
+            raise KernelError(f"it wrote into its input, on {check.name}")
+    finally:
+        with contextlib.suppress(RuntimeError):  # a poisoned context must not hide the first failure
+            for x, original in zip(check.inputs, originals, strict=True):
+                x.copy_(original)
+    if not found.isfinite().all():
+        raise KernelError(f"it gave NaN or Inf, on {check.name}")
+    error = ((found - check.expected).norm() / check.expected.norm()).item()
+    if error > check.bound:
+        raise KernelError(
+            f"it gave wrong numbers on {check.name}, off by {error:.1%} where {check.bound:.1%} is allowed"
+        )
+    return error

@@ -1,0 +1,134 @@
+"""The parent's side of a trial. A backend that kills or hangs the child costs itself, and another child goes on."""
+
+import contextlib
+import json
+import logging
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from ..backend import Backend
+from .exam import Trial
+from .examiner import MARK
+from .verdict import Verdict, Verdicts
+
+Progress = Callable[[float], None]  # takes the share that is done; it may raise, to interrupt
+
+SETUP_SECONDS = 300.0  # for importing PyTorch from a cold disk, and compiling
+_POLL_SECONDS = 0.2
+
+
+def supervise(trials: Sequence[Trial], progress: Progress | None) -> list[Verdicts]:
+    logging.getLogger("thyme").info("Thyme: checking and timing kernels on %s; this is done once", trials[0].card.name)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    hearing = _Hearing(trials, progress)
+    while request := hearing.request():
+        hearing.blame(run_child(request, hearing))
+    return hearing.verdicts
+
+
+class _Hearing:
+    def __init__(self, trials: Sequence[Trial], progress: Progress | None) -> None:
+        self.trials, self.progress = trials, progress
+        self.verdicts: list[Verdicts] = [{} for _ in trials]
+        self.number, self.share_done, self.patience = 0, 0.0, SETUP_SECONDS
+        self.suspect: Backend | None = None  # the backend that the child is running, in trial `number`
+
+    def request(self) -> bytes | None:
+        """What has no verdict yet. Backends are pickled apart, so that one that does not import costs only itself."""
+        self.suspect, self.patience = None, SETUP_SECONDS
+        pending = []
+        for number, (exam, card, backends) in enumerate(self.trials):
+            if pickled := {
+                each.name: pickle.dumps(each) for each in backends if each.name not in self.verdicts[number]
+            }:
+                pending.append((number, exam, card, pickled))
+        return pickle.dumps(pending) if pending else None
+
+    def hear(self, kind: str, number: int, name: str | None, content: Any) -> None:
+        if kind == "verdict" and name is not None:
+            self.verdicts[number][name] = Verdict(*content)
+            return
+        self.number, self.share_done = number, (number + content) / len(self.trials)
+        self.suspect = next((each for each in self.trials[number].backends if each.name == name), None)
+        self.patience = SETUP_SECONDS if self.suspect is None else self.suspect.patience
+
+    def tick(self) -> None:
+        if self.progress is not None:
+            self.progress(self.share_done)
+
+    def blame(self, mishap: str) -> None:
+        """Fills in missing verdicts. A backend that took a child down is not launched for the trials that are left."""
+        if self.suspect is None:
+            cause = f"it could not be checked, as the process for that {mishap}; free some VRAM, and run again"
+            verdict = Verdict(cause, failed=True, lasting=False)
+        else:
+            verdict = Verdict(f"its trial {mishap}; {self.suspect.cure}", failed=True)
+            verdict = self.verdicts[self.number].get(self.suspect.name, verdict)
+        for trial, verdicts in zip(self.trials, self.verdicts, strict=True):
+            for backend in trial.backends:
+                if self.suspect in (None, backend):
+                    verdicts.setdefault(backend.name, verdict)
+
+
+def run_child(request: bytes, hearing: _Hearing) -> str:
+    """How it ended, which matters only if it left a backend without a verdict."""
+    try:
+        child = subprocess.Popen(
+            [sys.executable, str(Path(__file__).with_name("child.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+    except OSError as error:
+        return f"did not start ({error.strerror})"
+    assert child.stdin is not None
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_relay, args=(child.stdout, lines), daemon=True).start()
+    try:
+        with contextlib.suppress(OSError), child.stdin:  # a child that is dead already says why in its output
+            pickle.dump((__name__.removesuffix(".kernels.trials.supervisor"), sys.path, request), child.stdin)
+        last_words = _listen(lines, hearing)
+        if last_words is None:
+            return f"hung for {hearing.patience:g} s"
+        return f"crashed with status {child.wait()}" + (f" ({last_words})" if last_words else "")
+    finally:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver cannot die
+            child.wait(10)
+
+
+def _relay(output: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
+    with output:
+        for line in output:
+            lines.put(line)
+    lines.put(b"")
+
+
+def _listen(lines: "queue.SimpleQueue[bytes]", hearing: _Hearing) -> str | None:
+    """The last thing that the child printed of its own, or None if it fell silent."""
+    last_words, heard = "", time.monotonic()
+    while time.monotonic() - heard < hearing.patience:
+        hearing.tick()
+        try:
+            line = lines.get(timeout=_POLL_SECONDS).decode(errors="replace")
+        except queue.Empty:
+            continue
+        if not line:
+            return last_words
+        if line.startswith(MARK):
+            hearing.hear(*json.loads(line.removeprefix(MARK)))
+            last_words, heard = "", time.monotonic()
+        elif "Error" in line or (line.strip() and "Error" not in last_words):
+            last_words = line.strip()[:200]
+    return None

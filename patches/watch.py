@@ -1,0 +1,73 @@
+"""Compares a few of a block's tokens with exact arithmetic, in a forward that the guard watches."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels import linear
+from ..kernels.attention.backend import sample_positions
+from ..kernels.attention.exact_rows import ExactRows
+from ..kernels.linear.operands import Int8Weight, Rows, Weight
+from .settings import ATTENTION, LINEARS
+
+_TOKENS, _OUTPUTS = 16, 256
+_MOST_READINGS = 8192
+
+
+class Readings:
+    """They stay on the card until the step ends, so that no forward waits for one.
+
+    Their memory is taken beforehand, as the host's allocation recorder lets nothing outlive a forward.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._norms = torch.empty(_MOST_READINGS, 2, device=device)
+        self.subjects: list[tuple[str, str]] = []  # a block, and ATTENTION or LINEARS
+
+    def add(self, block: str, kind: str, found: Tensor, expected: Tensor) -> None:
+        if len(self.subjects) < _MOST_READINGS:
+            for x, norm in zip((found - expected, expected), self._norms[len(self.subjects)], strict=True):
+                torch.linalg.vector_norm(x, dtype=torch.float32, out=norm)
+            self.subjects.append((block, kind))
+
+    def take_errors(self) -> dict[tuple[str, str], float]:
+        """Relative L2: of attention over all its groups of heads, and of the worst linear."""
+        norms: dict[tuple[str, str], list[list[float]]] = {}
+        for subject, pair in zip(self.subjects, self._norms[: len(self.subjects)].tolist(), strict=True):
+            norms.setdefault(subject, []).append(pair)
+        self.subjects = []
+        errors = {}
+        for subject, pairs in norms.items():
+            pooled = torch.tensor(pairs, device="cpu")
+            difference, size = (pooled.norm(dim=0) if subject[1] == ATTENTION else pooled).unbind(-1)
+            errors[subject] = (difference / size).nan_to_num(0, 0).max().item()
+        return errors
+
+
+@dataclass(frozen=True)
+class Watch:
+    """One block's. The tokens depend on the length alone, so no choice of chunks changes what the guard decides."""
+
+    readings: Readings
+    block: str
+    checks_attention: bool
+    linear_backend: str | None  # None where the linears go unchecked
+
+    def tokens(self, count: int) -> slice:
+        return sample_positions(count, _TOKENS)
+
+    def linear(self, rows: Rows, weight: Weight) -> None:
+        if self.linear_backend is not None and isinstance(weight, Int8Weight):
+            some = weight.outputs(0, _OUTPUTS)
+            found = linear.apply(rows, some, backend=self.linear_backend)
+            self.readings.add(self.block, LINEARS, found, linear.EXACT.multiply(rows, some, None, None))
+
+    def attention(self, found: Tensor, exact: ExactRows) -> None:
+        self.readings.add(self.block, ATTENTION, found, exact.result())
+
+    def whole_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, found: Tensor) -> None:
+        """`q` and `found` hold only the sampled tokens. All are one sequence's."""
+        exact = ExactRows(q, scale)
+        exact.add(k, v)
+        self.attention(found, exact)

@@ -1,0 +1,206 @@
+"""How verdicts are reached, kept and used. tests/patches/test_unsound_backends.py has the real child process."""
+
+import itertools
+import math
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comfy_thyme.kernels import advice, attention, dispatch, jit, linear, notices, trials
+from comfy_thyme.kernels.attention.exact import ExactAttention
+from comfy_thyme.kernels.attention.reference import ReferenceAttention
+from comfy_thyme.kernels.backend import Call
+from comfy_thyme.kernels.cards import Card
+from comfy_thyme.kernels.dispatch import Dispatcher
+from comfy_thyme.kernels.linear.reference import ReferenceLinear
+from comfy_thyme.kernels.trials import Verdict, supervisor
+
+CPU = torch.device("cpu")
+CALL = attention.call_of(CPU, torch.bfloat16, 128, "fast")
+
+
+class Quantizing(ReferenceAttention):
+    name, automatic, plain, packages = "quantizing", True, False, ("its_package",)
+
+
+class Whole(ExactAttention):
+    name, plain = "whole", False
+
+
+class Crowded(Whole):
+    def attend(self, *_):
+        raise torch.OutOfMemoryError
+
+
+class Int8Linear(ReferenceLinear):
+    name, plain = "int8", False
+
+    def competes(self, card):
+        return True
+
+
+class LosesTheLora(Int8Linear):
+    def multiply(self, rows, weight, residual, out):
+        return super().multiply(rows, type(weight)(weight.codes, weight.scales, weight.bias), residual, out)
+
+
+@pytest.fixture
+def dispatcher_of(monkeypatch):
+    monkeypatch.setattr(dispatch, "_dispatchers", {})
+    return lambda *backends: Dispatcher("attention", [*backends, ExactAttention()], attention.dispatcher.exam_for)
+
+
+@pytest.fixture
+def in_a_new_process(hold_trials_here, monkeypatch, dispatcher_of):
+    """A function that decides as a process that has just started would, and says whether that took a child."""
+    hold_trials_here()
+    children, run_child = [], supervisor.run_child
+    monkeypatch.setattr(supervisor, "run_child", lambda *args: children.append(args) or run_child(*args))
+
+    def decide(backend=None):
+        trials._known.clear()
+        children.clear()
+        return dispatcher_of(backend or Quantizing()).decide("auto", CALL), bool(children)
+
+    return decide
+
+
+def test_a_later_process_decides_the_same_without_measuring(in_a_new_process):
+    decision, measured = in_a_new_process()
+    assert measured
+    assert decision.fallback is None
+    assert in_a_new_process() == (decision, False)
+
+
+@pytest.mark.parametrize("change", ["torch", "card", "package", "damage", "again"])
+def test_a_change_costs_one_new_measurement(in_a_new_process, monkeypatch, tmp_path, change):
+    (tmp_path / "its_package.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    in_a_new_process()
+    if change == "torch":
+        monkeypatch.setattr(torch, "__version__", "99.0")
+    elif change == "card":
+        monkeypatch.setattr(dispatch, "card_of", lambda _: Card("cpu", "another"))
+    elif change == "package":
+        os.utime(tmp_path / "its_package.py", (0, 0))
+    elif change == "damage":
+        (stored,) = jit.cache_dir().glob("*.verdicts")
+        stored.write_bytes(stored.read_bytes()[:-9])
+    else:
+        dispatch.measure_again()
+    assert [in_a_new_process()[1] for _ in range(2)] == [True, False]
+
+
+def test_an_unwritable_store_costs_only_the_measurement(in_a_new_process, monkeypatch, tmp_path):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("THYME_CACHE_DIR", str(tmp_path / "a file" / "cache"))
+    assert [in_a_new_process()[1] for _ in range(2)] == [True, True]
+    assert ["THYME_CACHE_DIR" in message for message in notices.recorded()] == [True]
+
+
+def test_a_full_card_is_not_held_against_a_backend_later(in_a_new_process):
+    decision, _ = in_a_new_process(Crowded())
+    assert decision.chosen == "exact"
+    assert "too little free memory" in decision.fallback
+    decision, measured = in_a_new_process(Whole())
+    assert measured
+    assert decision.fallback is None
+
+
+def test_nothing_runs_unchecked_where_no_child_starts(fresh_trials, dispatcher_of, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
+    decision = dispatcher_of(Whole()).decide("auto", CALL)
+    assert decision.chosen == "exact"
+    assert "did not start" in decision.fallback
+
+
+def test_an_interrupt_ends_the_child_and_stores_nothing(fresh_trials, dispatcher_of, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    children, popen = [], supervisor.subprocess.Popen
+    monkeypatch.setattr(supervisor.subprocess, "Popen", lambda *a, **k: children.append(popen(*a, **k)) or children[0])
+    with pytest.raises(KeyboardInterrupt):
+        dispatch.hold_trials([dispatcher_of(Whole()).trial("auto", CALL)], lambda: interrupt)
+    assert children[0].poll() is not None
+    assert not trials._known
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("backend", "cause"), [(Int8Linear(), None), (LosesTheLora(), "wrong numbers.*a LoRA")])
+def test_a_linear_is_checked_through_its_epilogue(hold_trials_here, dispatcher_of, dtype, backend, cause):
+    hold_trials_here()
+    dispatcher = Dispatcher("linear", [backend, linear.EXACT], linear.dispatcher.exam_for)
+    if cause is None:
+        assert dispatcher.choose("int8", Call(CPU, dtype, 512)) is backend
+    else:
+        with pytest.raises(dispatch.BackendUnavailableError, match=cause):
+            dispatcher.choose("int8", Call(CPU, dtype, 512))
+    assert all(found["exact"].error < 0.006 for found in trials._known.values())
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "errors", "lowest", "winner"),
+    [
+        ((1.0, 2.0, 3.0), (0.04, 0.01, 0.0), False, "quantizing"),
+        ((2.0, 3.0, 1.0), (0.04, 0.01, 0.0), False, "exact"),
+        ((1.0, 1.04, 1.06), (0.04, 0.01, 0.0), False, "whole"),
+        ((1.04, 1.0, 2.0), (0.011, 0.009, 0.0), False, "quantizing"),
+        ((3.0, 1.0, 2.0), (0.04, 0.01, 0.0), True, "quantizing"),
+    ],
+)
+def test_the_fastest_wins_and_in_a_near_tie_the_closer_and_smaller(
+    dispatcher_of, monkeypatch, milliseconds, errors, lowest, winner
+):
+    def verdicts(trial):
+        rungs = math.prod(map(len, trial.exam.ladder))
+        found = zip(trial.backends, milliseconds, errors, strict=True)
+        return {backend.name: Verdict(error=error, seconds=[ms] * rungs) for backend, ms, error in found}
+
+    monkeypatch.setattr(trials, "verdicts", verdicts)
+    decision = dispatcher_of(Quantizing(), Whole()).decide("auto", CALL._replace(lowest_memory=lowest))
+    assert (decision.chosen, decision.fallback) == (winner, None)
+    assert set(decision.passed_over) == {"quantizing", "whole", "exact"} - {winner}
+    assert decision.speedup == milliseconds[2] / milliseconds[["quantizing", "whole", "exact"].index(winner)]
+
+
+@given(size=st.tuples(st.integers(1, 60), st.integers(1, 40_000), st.integers(1, 40_000)))
+def test_times_between_rungs_are_interpolated_and_beyond_them_held(size):
+    def cost(heads, queries, keys):
+        return 50 + heads * (3 * queries + 5 * keys + queries * keys)
+
+    ladder = ((2, 16), (256, 1024, 16384), (256, 4096, 16384))
+    verdict = Verdict(seconds=[cost(*rung) for rung in itertools.product(*ladder)])
+    held = [max(rungs[0], min(value, rungs[-1])) for rungs, value in zip(ladder, size, strict=True)]
+    assert verdict.seconds_at(ladder, size) == pytest.approx(cost(*held))
+    assert verdict.seconds_at(ladder, ()) == cost(16, 16384, 16384)
+
+
+@pytest.mark.parametrize(
+    ("card", "cure"),
+    [(Card("cuda", "GTX 1080", 61), "RTX 30"), (Card("hip", "Radeon"), "ROCm build"), (Card("mps", "MPS"), "bypass")],
+)
+def test_a_card_without_our_kernels_gets_advice(card, cure):
+    assert cure in advice.advice(card)
+    assert advice.advice(Card("cuda", "RTX 3060", 86)) is None
+
+
+@pytest.mark.parametrize(("cuda", "cure"), [("13.0", "12.4 at most.*13.0: update the driver"), (None, "CUDA build")])
+def test_a_card_that_pytorch_cannot_see_gets_its_cure(monkeypatch, cuda, cure):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(jit.driver, "newest_cuda", lambda: (12, 4))
+    with pytest.raises(dispatch.BackendUnavailableError, match=cure):
+        attention.dispatcher.require("thyme", CPU)
+
+
+def test_mps_gets_plain_pytorch_and_no_trial(fresh_dispatch, monkeypatch):
+    monkeypatch.setattr(dispatch, "card_of", lambda _: Card("mps", "MPS"))
+    for dispatcher, call in ((attention.dispatcher, CALL), (linear.dispatcher, CALL._replace(width=256))):
+        assert dispatcher.trial("auto", call) is None
+        assert dispatcher.choose("auto", call).name == "exact"
+    assert ["Apple GPUs" in message for message in notices.recorded()] == [True, True]
