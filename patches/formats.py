@@ -27,7 +27,9 @@ def is_gguf(layer: Module) -> bool:
 
 def plain(value: Any) -> Any:
     """Without ComfyUI-GGUF's tensor class, which spreads to every result and breaks `clone` and `new_empty`."""
-    return value.as_subclass(torch.Tensor) if type(value).__name__ == "GGMLTensor" else value
+    if type(value).__name__ == "GGMLTensor" and not torch.compiler.is_compiling():
+        return value.as_subclass(torch.Tensor)
+    return value
 
 
 def has_host_kernel(layer: Module) -> bool:
@@ -35,6 +37,13 @@ def has_host_kernel(layer: Module) -> bool:
     if isinstance(layer.weight, QuantizedTensor):
         return not (layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False))
     return isinstance(layer, comfy.ops.fp8_ops.Linear) and layer.weight.dtype == torch.float8_e4m3fn
+
+
+def is_traceable(layer: Module) -> bool:
+    """Whether torch.compile can follow how we multiply by it. It stops at a tensor class's own parameters."""
+    if _is_another_packs(layer):
+        return False
+    return is_convrot(layer.weight) or not has_host_kernel(layer)
 
 
 def why_unconvertible(layer: Module) -> str | None:

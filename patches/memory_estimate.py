@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
+
 from .families import family_of
+from .formats import is_traceable, why_unconvertible, why_unstreamable
 from .lora import side_branch_bytes
 from .override import foreign_override
-from .settings import NETWORK, Patcher, settings_of
+from .settings import NETWORK, Linears, Patcher, settings_of
 
 # Of the host's estimate, which is about twice the stock model's peak. Streaming over heads, or into a new stream for
 # each block, stays below this too.
@@ -41,9 +44,18 @@ def _will_stream(model: Patcher) -> bool:
         return False
     if family.caches_keys(network):  # such a model's memory is its cache, which the host's estimate leaves out
         return False
+    if _formats_step_down(model, settings.linears):
+        return False
     plain_blocks = all(type(block) in family.fused_blocks for block in family.blocks(network))
     patched = any(path.startswith(NETWORK) for path in model.object_patches) or model.injections
     return plain_blocks and not (patched or options.get("patches") or foreign_override(options))
+
+
+def _formats_step_down(model: Patcher, linears: Linears) -> bool:
+    layers = {name: model.get_model_object(NETWORK + name) for name in linears.layers}
+    kept = [layer for name, layer in layers.items() if name in linears.exact or why_unconvertible(layer)]
+    compiled = TORCH_COMPILE_KWARGS in model.model_options
+    return any(why_unstreamable(layer) or (compiled and not is_traceable(layer)) for layer in kept)
 
 
 def _side_branch_bytes(model: Patcher) -> int:

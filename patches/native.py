@@ -53,7 +53,7 @@ class NativeWeight(CalledWeight):
     quantizes_input: bool = False  # to the weight's layout; other kernels quantise it themselves, or never
     input_scale: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor) -> Tensor:
         x = x.contiguous() if self.smoothing is None else x * self.smoothing
         if self.quantizes_input:
             layout = self.weight._layout_cls

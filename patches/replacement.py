@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import comfy.ops
+import torch
 from torch import Tensor
 
 from ..kernels.notices import notice
 from .branch import Branch
 from .foreign import Ours, chooses_sparse_attention
-from .formats import plain, why_unstreamable
+from .formats import is_traceable, plain, why_unstreamable
 from .mlp import Mlp
 from .override import foreign_override
 from .run import Run
@@ -35,6 +36,7 @@ class Replacement(Ours):
         self.bypassed = self.bypassed_modules()
         forwards = {type(part).forward for part in (module, *self.bypassed)} if self.bypassed else set()
         self.unknown_patches = {name for forward in forwards for name in _unknown_patches(forward)}
+        self.traceable = all(is_traceable(part) for part in self.bypassed if hasattr(part, "in_features"))
         self.patched_inside = False
         self.stepped_down = False
 
@@ -47,6 +49,8 @@ class Replacement(Ours):
             cause = "another pack has patched inside it"
         elif self.unknown_patches and self._is_given_unknown_patch(call.get("transformer_options") or {}):
             cause = "it runs a kind of patch that Thyme does not know"
+        elif not self.traceable and torch.compiler.is_compiling():
+            cause = "torch.compile cannot trace Thyme's with weights in this format"
         else:
             cause = self.declines(**call)
         if cause is None:

@@ -45,7 +45,7 @@ def apply(
 ) -> Tensor:
     """One layer, [rows, out]. `out` may have any row stride, and may be the residual's stream. Nothing is checked."""
     if isinstance(weight, CalledWeight):
-        return finish(weight(rows.dense_once()), residual, out)
+        return finish(weight.multiply(rows.dense_once()), residual, out)
     outputs = weight.codes.shape[0]
     needs = (RAGGED_OUTPUT,) if outputs % 8 else ()
     return _choose(backend, rows, needs, weight.sliced_from or outputs).multiply(rows, weight, residual, out)

@@ -95,7 +95,7 @@ class CalledWeight(ABC):
     """A weight that other code multiplies by, so nothing is fused into its product."""
 
     @abstractmethod
-    def __call__(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor) -> Tensor:
         """x @ weight.T + bias, [rows, out], in x's dtype."""
 
     @abstractmethod
@@ -110,7 +110,7 @@ class DenseWeight(CalledWeight):
     weight: Tensor  # [out, in], in the input's dtype
     bias: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
     def outputs(self, start: int, stop: int) -> "DenseWeight":

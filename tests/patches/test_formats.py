@@ -173,7 +173,7 @@ def test_the_attention_patch_alone_streams_fp8_on_the_hosts_kernel(
     host, thyme, ran, card_with_kernels, monkeypatch, backend
 ):
     native, inputs = host.module("patches.native"), []
-    monkeypatch.setattr(native.NativeWeight, "__call__", recording(native.NativeWeight.__call__, inputs))
+    monkeypatch.setattr(native.NativeWeight, "multiply", recording(native.NativeWeight.multiply, inputs))
     card_with_kernels(True)
     model = host.load("fp8", quantized(thyme.state("h3"), "float8_e4m3fn"))
     stock = thyme.sample(model)
@@ -181,6 +181,24 @@ def test_the_attention_patch_alone_streams_fp8_on_the_hosts_kernel(
     assert ran["attention"] == 2
     assert inputs
     assert all(weight.quantizes_input for weight, _ in inputs)
+
+
+def test_under_torch_compile_it_steps_down_to_what_the_compiler_can_trace(host, thyme, notices, card_with_kernels):
+    from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+    card_with_kernels(True)
+    model = thyme.both(host.load("compiled", quantized(thyme.weights("wan", layers=1), "nvfp4", **CALIBRATED)))
+    expected = thyme.sample(model, size=(64, 64, 5))
+    with torch.inference_mode():
+        compiled = TorchCompileModel.execute(model, "eager")[0]
+    try:
+        assert relative_error(thyme.sample(compiled, size=(64, 64, 5)), expected) < 0.1
+    finally:
+        torch.compiler.reset()
+    assert "torch.compile cannot trace" in notices()
+    estimate = host.module("patches.memory_estimate")
+    assert estimate._will_stream(model)
+    assert not estimate._will_stream(compiled)
 
 
 def recording(function, calls):
@@ -197,7 +215,7 @@ def test_no_chunk_size_changes_how_nvfp4_rounds_its_activations(host, thyme, car
     def whole_and_in_chunks(network, _):
         with weights.Held(None, x) as held:
             weight = held.linear(weights.Layer(network.get_submodule(path), exact=False))
-            return weight(x), torch.cat([weight(part) for part in x.split(128)])
+            return weight.multiply(x), torch.cat([weight.multiply(part) for part in x.split(128)])
 
     assert relative_error(*thyme.during(model, whole_and_in_chunks)) < (1e-3 if GPU else 1e-6)
 
