@@ -63,7 +63,10 @@ def dequantized(monkeypatch):
 
 @pytest.mark.parametrize(
     ("form", "family"),  # ComfyUI itself cannot run H3 in plain FP8
-    [*itertools.product(["bf16", "fp16", "scaled fp8", "convrot"], ["wan", "h3"]), ("plain fp8", "wan")],
+    [
+        *itertools.product(["bf16", "fp16", "scaled fp8", "convrot"], ["wan", "h3"]),
+        *itertools.product(["plain fp8", "mxfp8", "unrotated int8"], ["wan"]),
+    ],
 )
 def test_weights_of_8_bits_or_more_run_as_int8_and_stay_close_to_themselves(
     host, thyme, ran, card_with_kernels, form, family
@@ -74,6 +77,8 @@ def test_weights_of_8_bits_or_more_run_as_int8_and_stay_close_to_themselves(
         "fp16": lambda state: models.cast(state, torch.float16),
         "plain fp8": lambda state: models.cast(state, torch.float8_e4m3fn),
         "scaled fp8": lambda state: quantized(state, "float8_e4m3fn"),
+        "mxfp8": lambda state: quantized(state, "mxfp8"),
+        "unrotated int8": lambda state: quantized(state, "int8_tensorwise"),
         "convrot": models.int8_convrot,
     }
     model = host.load("source", make[form](thyme.state(family)), "fp8_e4m3fn" if form == "plain fp8" else "default")
