@@ -17,7 +17,7 @@ from harness.compare import relative_error
 from harness.measure import DEVICE
 
 from . import attention_peers
-from .contest import OURS, Call, contest
+from .contest import AUTO, OURS, Call, contest
 from .inputs import checked_rows, gaussian
 from .report import DTYPES, Figures, Report, option_parser
 
@@ -26,6 +26,7 @@ SHAPES = {  # heads, queries, keys
     "wan-480p": (40, 32760, 32760),
     "wan-720p": (40, 75600, 75600),
     "wan-cross": (40, 32760, 512),
+    "causal-chunk": (24, 2640, 15840),
     "prepared": (24, 2640, 15840),
     "gaussian-38k": (4, 1024, 37810),
     "gaussian-200k": (4, 1024, 200_000),
@@ -36,7 +37,7 @@ SHAPES = {  # heads, queries, keys
 HEAD_SIZE = 128
 LOUD_CHANNELS = [19, 34, 67, 82]
 CAPTURED = ("dinov2", "smollm2")
-ERROR_LIMITS = {"thyme": 0.040, "thyme-accurate": 0.020, "thyme-mma": 0.020, "thyme-sage": 0.15}
+ERROR_LIMITS = {"thyme": 0.040, "thyme-accurate": 0.020, "thyme-mma": 0.020, "thyme-sage": 0.15, AUTO: 0.040}
 
 
 def synthetic(report: Report, name: str, dtype: torch.dtype) -> None:
@@ -60,6 +61,7 @@ def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = Fa
     expected = _exact(q[:, sampled], k, v)
     peers = attention_peers.installed()
     ours = {name: (backend, "fast") for name, backend in OURS.items()} | {"thyme-accurate": (OURS["thyme"], "accurate")}
+    ours[AUTO] = ("auto", "fast")
     if "sage" in peers:
         ours["thyme-sage"] = ("sage", "fast")
 

@@ -19,7 +19,7 @@ from comfy_thyme.kernels.linear.operands import GROUP, Int8Weight, Rows
 from harness.compare import relative_error
 from harness.measure import GPU
 
-from .contest import OURS, contest
+from .contest import AUTO, OURS, contest
 from .inputs import checked_rows, gaussian
 from .report import DTYPES, Figures, Report, option_parser
 
@@ -42,16 +42,18 @@ def compare(report: Report, shape: tuple[int, int, int], dtype: torch.dtype, par
     sampled = checked_rows(m)
     expected = F.linear(x[sampled].float(), weight.float(), bias.float())
 
+    ours = OURS | {AUTO: "auto"}
+
     def check(name: str, result: Tensor) -> Figures:
         error = relative_error(result[sampled], expected)
-        ran = linear.dispatcher.choose(OURS[name], Call(x.device, dtype, k)).name if name in OURS else None
+        ran = linear.dispatcher.choose(ours[name], Call(x.device, dtype, k, (), (k, n))).name if name in ours else None
         return {"error": error, "right": error <= ERROR_LIMIT, "ran": ran}
 
     calls = {"kitchen": partial(comfy_kitchen.int8_linear, x, codes, scales, bias, dtype, convrot=True)}
     less = {}
     if part == "layer":
         calls["torch"] = partial(F.linear, x, weight, bias)
-        calls |= {name: partial(int8_linear, x, codes, scales, bias, backend=OURS[name]) for name in OURS}
+        calls |= {name: partial(int8_linear, x, codes, scales, bias, backend=ours[name]) for name in ours}
     else:
         # A Rows keeps its codes, so only the first call, which is not timed, quantises.
         layer = Int8Weight(codes, scales, bias)

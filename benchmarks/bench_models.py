@@ -11,7 +11,19 @@ from functools import partial
 from pathlib import Path
 
 from .report import Report, option_parser
-from .whole_model import block_profile, branches, causal, conversion, long_video, saved, small_card, standard, wrapper
+from .whole_model import (
+    block_profile,
+    branches,
+    causal,
+    conversion,
+    first_use,
+    guard,
+    long_video,
+    saved,
+    small_card,
+    standard,
+    wrapper,
+)
 from .whole_model.bench import Bench
 from .whole_model.stacks import STACKS
 from .whole_model.workloads import WORKLOADS
@@ -31,6 +43,7 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
         if name in ("h3", "wan14b-480p", "wan5b"):
             found[f"{name}-branches"] = partial(branches.compare, bench, workload)
             found[f"{name}-profile"] = partial(block_profile.compare, bench, workload)
+        found[f"{name}-guard"] = partial(guard.measure, bench, workload)
         if name == "wan14b-480p":
             found[f"{name}-loras"] = partial(standard.compare, bench, workload, loras=2, without_loras=name)
             found[f"{name}-saved"] = partial(saved.compare, bench, workload)
@@ -38,6 +51,7 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
     return found | {
         "wan14b-480p-wrapper": partial(wrapper.compare, bench, workloads["wan14b-480p"]),
         "wan14b-convert": partial(conversion.measure, bench, workloads["wan14b-480p"]),
+        "first-use": partial(first_use.measure, bench),
         "h3-long": partial(long_video.compare, bench, workloads["h3"]),
         "h3-12gib": partial(small_card.compare, bench, workloads["h3"]),
         "causal": partial(causal.compare, bench, workloads["causal"], workloads["causal"].blocks),

@@ -15,6 +15,7 @@ SAMPLE_MS = 10.0  # short calls are timed in a row, as a model queues them
 
 # Row names and their backends. Without a GPU, `reference` stands in, so that the benchmark itself can be tried.
 OURS = {"thyme": "thyme", "thyme-mma": "thyme-mma"} if GPU else {"thyme": "reference"}
+AUTO = "thyme-auto"
 
 Call = Callable[[], Any]
 
@@ -48,6 +49,9 @@ def contest(
     for name, ms in medians.items():
         speed = {rate[0]: rate[1] / ms * 1000} if rate else {}
         ratios = {f"vs_{peer}": medians[peer] / ms for peer in against if peer in medians and name.startswith("thyme")}
+        if name == AUTO:
+            right = [each for each, (figures, _) in entrants.items() if figures.get("right", True) and each in medians]
+            ratios["vs_fastest"] = min(medians[each] for each in right) / ms
         report.add(name, ms=ms, **speed, **entrants[name][0], **ratios, details={"samples_ms": samples[name]})
 
 

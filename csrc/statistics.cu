@@ -50,7 +50,7 @@ DEVICE float mean_over_tokens(int tokens, Term term) {
 DEVICE Moments tamed_moments(const Sampled& s) {
   __shared__ float norms[MOST_TOKENS];
   const int tokens = s.tokens, lane = threadIdx.x % 32;
-  float total = 0;
+  float total = 0, largest = 0;
   _Pragma("unroll 4") for (int token = threadIdx.x / 32; token < tokens; token += THREADS / 32) {
     float square = 0;
     UNROLL for (int channel = 0; channel < HEAD_DIM; channel += 32) {
@@ -58,9 +58,11 @@ DEVICE Moments tamed_moments(const Sampled& s) {
       square = fmaf(x, x, square);
     }
     const float norm = sqrtf(warp_sum(square));
-    if (lane == 0) norms[token] = norm, total += norm;
+    if (lane == 0) norms[token] = norm, total += norm, largest = fmaxf(largest, norm);
   }
-  const float limit = 3 * sum_over_block(total) / tokens;
+  __shared__ float slots[32];
+  const float all = sum_over_block(total), others = all - block_peak(largest, slots);
+  const float limit = others > 0 ? 3 * others / (tokens - 1) : all;
   const auto tamed = [&](int token, int channel) {
     return s.at(token, blockIdx.x, channel) * (norms[token] > limit ? limit * fast_reciprocal(norms[token]) : 1.f);
   };

@@ -174,7 +174,7 @@ def lora(state: State, rank: int = 4, size: float = 0.4, only: str = "", seed: i
 
 
 def with_outliers(state: State, block: int) -> State:
-    """The checkpoint with two channels a head of one block's Q made huge, and K's made zero.
+    """The checkpoint with 16 channels a head of one block's Q made huge, and K's made zero.
 
     Exact attention ignores them, but they leave 8-bit Q no range for the other channels.
     """
@@ -182,5 +182,5 @@ def with_outliers(state: State, block: int) -> State:
     for name, gains in state.items():
         if norm := re.fullmatch(rf"blocks\.{block}\.(?:self_attn\.norm_|attn\.)([qk])(?:_norm)?\.weight", name):
             planted[name] = gains.clone()
-            planted[name].view(-1, HEAD_SIZE)[:, -2:] = 4000 if norm[1] == "q" else 0
+            planted[name].view(-1, HEAD_SIZE)[:, -16:] = 8000 if norm[1] == "q" else 0
     return planted

@@ -50,6 +50,10 @@ def test_a_kernel_benchmark_checks_and_measures_our_row(run, name, case):
     assert row["peak_mib"] > 0
 
 
+def test_the_sweep_finds_no_case_over_its_bound(run):
+    assert [row["wrong"] for row in run("sweep").values()] == [0, 0]
+
+
 @pytest.mark.usefixtures("host")
 @pytest.mark.parametrize(
     "case",
@@ -61,6 +65,7 @@ def test_a_kernel_benchmark_checks_and_measures_our_row(run, name, case):
         "wan14b-480p-saved",
         "wan14b-convert",
         "causal",
+        "wan5b-guard",
     ],
 )
 def test_a_model_benchmark_compares_ours_with_stock(run, case):

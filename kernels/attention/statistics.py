@@ -65,8 +65,9 @@ def measure(sample: Sample) -> Tensor:
 def _tamed(x: Tensor) -> Tensor:
     """Shrinks the rare token that is far larger than the rest, so that it does not speak for them."""
     norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    limit = 3 * norms.mean(-3, keepdim=True)
-    return x * torch.where(norms > limit, limit / norms, 1.0)
+    others = norms.sum(-3, keepdim=True) - norms.amax(-3, keepdim=True)  # among a few, the largest would hide itself
+    limit = 3 * others / max(x.shape[-3] - 1, 1)
+    return x * torch.where((norms > limit) & (others > 0), limit / norms, 1.0)
 
 
 def _spread(variance: Tensor, tokens: int) -> Tensor:

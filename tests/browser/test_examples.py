@@ -47,7 +47,7 @@ def shown_texts(page):
     texts = []
     for node in page.evaluate(f"app.graph.nodes.filter((node) => node.{TEXT_BOX}).map((node) => node.id)"):
         page.evaluate("(id) => app.canvas.centerOnNode(app.graph.getNodeById(id))", node)
-        box = page.evaluate_handle(f"(id) => app.graph.getNodeById(id).{TEXT_BOX}.element", node).as_element()
+        box = page.evaluate_handle(f"(id) => app.graph.getNodeById(id).{TEXT_BOX}.element.lastChild", node).as_element()
         page.wait_for_function("(box) => box.checkVisibility()", arg=box)
         texts.append(box.input_value())
     return texts
@@ -108,6 +108,7 @@ def test_an_example_makes_a_video_and_shows_its_report(page, base, name):
     reports = shown_texts(page)
     assert len(reports) == sum(node["type"] == "ThymeReport" for node in workflow["nodes"])
     assert all(line in report for report in reports for line in ["2 fused", *lines])
+    assert page.locator(".thyme-error-plot rect").count() == 2 * len(reports) * 2
     assert "2 fused" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
 
 

@@ -1,0 +1,65 @@
+"""What the guard costs in a 20-step run, and what it does with a healthy model and with one block of outliers."""
+
+import functools
+import statistics
+
+from harness import models
+from harness.host import Model
+from harness.measure import Forward, record_forward
+
+from ..report import Figures
+from .bench import Bench
+from .stacks import STACKS
+from .workloads import Workload
+
+STEPS, WATCHED_STEPS = 20, (0, 7, 14)
+PLANTED_BLOCK = 1
+
+
+def measure(bench: Bench, workload: Workload) -> None:
+    source, stack = bench.checkpoints.get(workload, "int8"), STACKS[workload.family]["thyme"]
+
+    def moved(model: Model) -> dict[str, list[str]]:
+        plots = bench.host.module("patches.report").error_plot(model)
+        return {f"{block['name']} {plot['kind']}": block["moves"] for plot in plots for block in plot["blocks"]}
+
+    def healthy() -> Figures:
+        steps: list[Forward] = []
+        model = source.clone()  # wrapped before our nodes, so that the time includes reading the guard's figures
+        model.add_wrapper_with_key("calc_cond_batch", "benchmarks.guard", functools.partial(record_forward, steps))
+        model = stack.apply(bench.host, model)
+        bench.sample(workload, model, 1)  # loads the weights
+        steps.clear()
+        bench.sample(workload, model, STEPS)
+        # A card slows as it warms, so each watched step is compared with those just after it.
+        extra = [steps[at].ms - statistics.median(step.ms for step in steps[at + 1 : at + 4]) for at in WATCHED_STEPS]
+        return {
+            "percent_of_run": 100 * sum(extra) / sum(step.ms for step in steps),
+            "watched_peak_mib": max(steps[at].peak_mib for at in WATCHED_STEPS),
+            "other_peak_mib": steps[-1].peak_mib,
+            "right": len(moved(model)) == 2 * workload.blocks and not any(moved(model).values()),
+            "details": {"steps_ms": [step.ms for step in steps], "report": _report(bench, model)},
+        }
+
+    def planted() -> Figures:
+        model, weights = source.clone(), workload.weights()
+        changed = models.with_outliers(weights, PLANTED_BLOCK).items()
+        model.add_patches(
+            {f"diffusion_model.{key}": (new - weights[key],) for key, new in changed if new is not weights[key]}
+        )
+        del weights, changed
+        model = stack.apply(bench.host, model)
+        bench.sample(workload, model, 3)
+        found = {subject: moves for subject, moves in moved(model).items() if moves}
+        return {
+            "moved": found,
+            "right": list(found) == [f"blocks.{PLANTED_BLOCK} attention"],
+            "details": _report(bench, model),
+        }
+
+    bench.add_row("thyme", healthy)
+    bench.add_row("thyme-planted", planted)
+
+
+def _report(bench: Bench, model: Model) -> str:
+    return str(bench.host.module("patches.report").report_on(model))
