@@ -193,11 +193,11 @@ def test_under_torch_compile_it_steps_down_to_what_the_compiler_can_trace(host, 
 
     card_with_kernels(True)
     model = thyme.both(host.load("compiled", quantized(thyme.weights("wan", layers=1), "nvfp4", **CALIBRATED)))
-    expected = thyme.sample(model, size=(64, 64, 5))
+    expected = thyme.sample(model, size=(64, 64, 5), steps=2)  # the guard's step is not compiled
     with torch.inference_mode():
         compiled = TorchCompileModel.execute(model, "eager")[0]
     try:
-        assert relative_error(thyme.sample(compiled, size=(64, 64, 5)), expected) < 0.1
+        assert relative_error(thyme.sample(compiled, size=(64, 64, 5), steps=2), expected) < 0.1
     finally:
         torch.compiler.reset()
     assert "torch.compile cannot trace" in notices()
