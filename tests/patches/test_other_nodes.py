@@ -1,5 +1,6 @@
 """The nodes that real workflows put before or after ours, from ComfyUI and from other packs."""
 
+import gc
 import importlib.util
 import threading
 
@@ -183,8 +184,10 @@ def test_each_multi_gpu_clone_runs_fused_int8_blocks_with_the_lora_in_its_thread
         seen[executor.class_obj] = block.forward.stepped_down, layer.weight.storage_dtype, threading.current_thread()
         return result
 
-    with torch.inference_mode():  # the node fails on a loaded model that an earlier test has dropped
-        comfy.model_management.unload_all_models()
+    # The node fails on the entry that an earlier test's clones leave in this list.
+    loaded = comfy.model_management.current_loaded_models
+    gc.collect()
+    loaded[:] = [entry for entry in loaded if entry.model is not None]
     cpus = [torch.device("cpu"), torch.device("cpu", 1)]
     if not GPU:
         monkeypatch.setattr(comfy.model_management, "get_all_torch_devices", lambda **_: cpus)
