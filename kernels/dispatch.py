@@ -122,7 +122,10 @@ class Dispatcher(Generic[B]):
                 raise self._unavailable(requested, causes, card)
             best = next(each for each in self._candidates("auto") if each.plain and not each.declines(call))
         losses = {each.name: _why_beaten(each, best, seconds, call) for each in fit if each is not best}
-        speedup = seconds["exact"] / seconds[best.name] if {"exact", best.name} <= seconds.keys() else None
+        speedup = None
+        if {"exact", best.name} <= seconds.keys():  # of the operation alone: a fourth size says what comes before it
+            exact, chosen = (verdicts[name].seconds_at(ladder, call.size[:3]) for name in ("exact", best.name))
+            speedup = exact / chosen
         fallback = self._fallback(best, candidates, causes, verdicts, card)
         return Decision(best.name, causes | (losses if requested == "auto" else {}), fallback, speedup)
 

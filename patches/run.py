@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import attention, linear
-from ..kernels.attention.backend import AttentionBackend
+from ..kernels.attention.backend import STREAMED, AttentionBackend
 from ..kernels.linear.operands import Rows, Weight
 from .chunks import Budget
 from .formats import plain
@@ -44,16 +44,18 @@ class Run:
             return None
         return None if like.is_cuda and torch.cuda.is_current_stream_capturing() else self.posted_watch
 
-    def attention(self, stream: Tensor, heads: int, head_size: int, keys: int) -> AttentionBackend:
-        """For one sequence's [tokens, width], in a block that streams it."""
+    def attention(self, stream: Tensor, heads: int, head_size: int, cached: int | None) -> AttentionBackend:
+        """For one sequence's [tokens, width]. A cache of `cached` keys outlives the block, so it must be small."""
         assert self.precision is not None
-        size, lowest = (heads, len(stream), keys, 1), self.budget.needs_frugality(stream)
+        size = heads, len(stream), cached or len(stream), STREAMED
+        lowest = cached is not None or self.budget.needs_frugality(stream)
         call = attention.call_of(stream.device, stream.dtype, head_size, self.precision, (), size, lowest)
         return attention.dispatcher.choose(self.attention_backend, call)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor | None:
         """For whole NHD tensors. None where the host's own attention is the choice."""
         assert self.precision is not None
+        q, k, v = map(plain, (q, k, v))
         if attention.choose_for(q, k, self.attention_backend, self.precision).name == "exact":
             return None
         out = attention.attend(q, k, v, scale=scale, precision=self.precision, backend=self.attention_backend)

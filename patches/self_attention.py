@@ -68,7 +68,7 @@ class SelfAttention:
 
     def backend(self, stream: Tensor, cache: KVCache | None) -> AttentionBackend:
         """A cache keeps one backend's form, so that is chosen for the cache at its fullest."""
-        return self.run.attention(stream, self.heads, self.head_size, len(stream) if cache is None else cache.capacity)
+        return self.run.attention(stream, self.heads, self.head_size, None if cache is None else cache.capacity)
 
     def _entry(self, held: Held, norm: Module | None) -> Entry:
         if norm is None:
@@ -123,15 +123,18 @@ class _Sequence:
         rows = self.branch.read(key_parts[0]) if len(key_parts) == 1 else None  # then it is quantised only once
         for part in key_parts:
             self._fill(kv, rows or self.branch.read(part), part, cached, exact)
-        if self.watch is not None:
-            part = self.watch.tokens(len(source))
-            attended = self._attend(kv, self.branch.read(part), part)
-            self.watch.linear(attended, self.output)
-            if exact is not None:
-                self.watch.attention(attended.x.unflatten(1, (heads, -1)), exact)
-        wave = self.backend.query_wave(kv.device, 1, run.precision)
+        wave, found = self.backend.query_wave(kv.device, 1, run.precision), []
         for part in key_parts if rows else run.budget.query_chunks(source, row_bytes, heads, wave):
-            self.branch.write(part, self._attend(kv, rows or self.branch.read(part), part), self.output, run)
+            attended = self._attend(kv, rows or self.branch.read(part), part)
+            if self.watch is not None:
+                found.append(self.watch.among(attended, part, len(source)))
+            self.branch.write(part, Rows(attended), self.output, run)
+            del attended  # before the next chunk's is made
+        if self.watch is not None:
+            sampled = torch.cat(found)
+            self.watch.linear(Rows(sampled), self.output)
+            if exact is not None:
+                self.watch.attention(sampled.unflatten(1, (heads, -1)), exact)
 
     def _allocate(self, capacity: int) -> PreparedKV:
         part = sample_positions(len(self.branch.source))
@@ -150,9 +153,9 @@ class _Sequence:
         if exact is not None:
             exact.add(k[0], v[0])
 
-    def _attend(self, kv: PreparedKV, rows: Rows, part: slice) -> Rows:
+    def _attend(self, kv: PreparedKV, rows: Rows, part: slice) -> Tensor:
         attended = kv.attend(self._heads(rows, self.q), kv.dim**-0.5, self._at(self.q_norm, part))
-        return Rows(attended.view(attended.shape[1], -1))
+        return attended.view(attended.shape[1], -1)
 
     def _heads(self, rows: Rows, weight: Weight) -> Tensor:
         return self.attention.run.project(rows, weight).view(1, -1, self.attention.heads, self.attention.head_size)

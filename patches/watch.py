@@ -1,5 +1,6 @@
 """Compares a few of a block's tokens with exact arithmetic, in a forward that the guard watches."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -37,12 +38,16 @@ class Readings:
         for subject, pair in zip(self.subjects, self._norms[: len(self.subjects)].tolist(), strict=True):
             norms.setdefault(subject, []).append(pair)
         self.subjects = []
-        errors = {}
-        for subject, pairs in norms.items():
-            pooled = torch.tensor(pairs, device="cpu")
-            difference, size = (pooled.norm(dim=0) if subject[1] == ATTENTION else pooled).unbind(-1)
-            errors[subject] = (difference / size).nan_to_num(0, 0).max().item()
-        return errors
+        return {subject: _error(pairs, pooled=subject[1] == ATTENTION) for subject, pairs in norms.items()}
+
+
+def _error(norms: list[list[float]], pooled: bool) -> float:
+    if pooled:
+        norms = [[math.hypot(*column) for column in zip(*norms, strict=True)]]
+    # A result of zeros has no relative error, and what is not finite stops the run elsewhere.
+    return max(
+        (difference / size for difference, size in norms if size and math.isfinite(difference + size)), default=0.0
+    )
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,11 @@ class Watch:
 
     def tokens(self, count: int) -> slice:
         return sample_positions(count, _TOKENS)
+
+    def among(self, chunk: Tensor, part: slice, count: int) -> Tensor:
+        """A copy of the sampled tokens that fall in `part` of the sequence, which `chunk` holds."""
+        tokens = self.tokens(count)
+        return chunk[(tokens.start - part.start) % tokens.step :: tokens.step].clone()
 
     def linear(self, rows: Rows, weight: Weight) -> None:
         if self.linear_backend is not None and isinstance(weight, Int8Weight):

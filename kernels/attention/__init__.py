@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backend import Call
 from ..dispatch import Dispatcher
 from ..tensors import check_choice
-from .backend import ACCURATE, CAUSAL, GROUPED, MASK, PRECISIONS, AttentionBackend, Sample
+from .backend import ACCURATE, CAUSAL, GROUPED, MASK, PRECISIONS, WHOLE, AttentionBackend, Sample
 from .checks import check_keys_and_values, check_like, check_mask, check_query_heads, to_nhd
 from .exact import ExactAttention
 from .exam import AttentionExam
@@ -42,7 +42,7 @@ def call_of(
     size: tuple[int, ...] = (),
     lowest_memory: bool = False,
 ) -> Call:
-    """`size` is the heads of the whole batch, the queries, the keys, and 1 if a block streams the call."""
+    """`size` is the heads of the whole batch, the queries, the keys, and STREAMED or WHOLE."""
     check_choice("precision", precision, PRECISIONS)
     return Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs, size, lowest_memory)
 
@@ -51,7 +51,7 @@ def choose_for(q: Tensor, k: Tensor, backend: str, precision: str, needs: tuple[
     """For whole NHD tensors."""
     batch, queries, heads, dim = q.shape
     needs += (GROUPED,) if heads != k.shape[2] else ()
-    size = batch * heads, queries, k.shape[1], 0
+    size = batch * heads, queries, k.shape[1], WHOLE
     return dispatcher.choose(backend, call_of(q.device, q.dtype, dim, precision, needs, size))
 
 

@@ -19,9 +19,16 @@ CAUSAL = "causal attention"
 GROUPED = "grouped heads"
 ACCURATE = "the accurate precision"
 
+STREAMED, WHOLE = range(2)  # from a block, with its norm and RoPE still to do; or as finished tensors
+
 
 def precision_of(call: Call) -> str:
     return "accurate" if ACCURATE in call.needs else "fast"
+
+
+def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """For a kernel that takes its maximum, and masks its padding, before it scales."""
+    return (q, scale) if scale > 0 else (-q, -scale) if scale else (q * 0, 1.0)
 
 
 def sample_positions(tokens: int, most: int = SAMPLE_TOKENS) -> slice:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import AttentionBackend
+from .backend import AttentionBackend, with_positive_scale
 
 
 class ExactAttention(AttentionBackend):
@@ -22,6 +22,7 @@ class ExactAttention(AttentionBackend):
                 later = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).triu(1)
                 mask, causal = torch.where(later, False if mask.dtype == torch.bool else -torch.inf, mask), False
             mask = mask.expand(-1, -1, -1, k.shape[1]).contiguous()
+        q, scale = with_positive_scale(q, scale)
         # With grouped heads or widely strided views, PyTorch's fused kernels decline or overflow.
         repeats = q.shape[2] // k.shape[2]
         if repeats > 1:

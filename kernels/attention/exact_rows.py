@@ -3,34 +3,47 @@
 import torch
 from torch import Tensor
 
-_KEYS_AT_ONCE = 8192
+from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS
+from ..cards import card_of
+from ..tensors import vectorizable
+from .backend import with_positive_scale
+
+_RUN = 1024  # keys that are attended to on their own: so few queries would not fill the card otherwise
 
 
 class ExactRows:
     """All tensors are one sequence's [tokens, heads, dim], after their norm and RoPE."""
 
     def __init__(self, q: Tensor, scale: float) -> None:
-        self.q, self.scale = q.transpose(0, 1), scale
-        self.parts: list[Tensor] = []
-        self.log_totals: list[Tensor] = []
+        self.q, self.scale = with_positive_scale(q.transpose(0, 1).contiguous(), scale)
+        self.parts: list[Tensor] = []  # [runs, key heads, queries, dim]
+        self.log_totals: list[Tensor] = []  # [runs, key heads, queries]
 
     def add(self, k: Tensor, v: Tensor) -> None:
-        # Query heads that share a key head are just more of its queries.
-        q = self.q.reshape(k.shape[1], -1, k.shape[2])
-        for keys, values in zip(k.split(_KEYS_AT_ONCE), v.split(_KEYS_AT_ONCE), strict=True):
-            log_weights, log_total = self._log_softmax(q, keys.permute(1, 2, 0))
-            self.parts.append(log_weights.exp_().to(v.dtype) @ values.transpose(0, 1))
-            self.log_totals.append(log_total)
+        fused = k.dtype in HALF_DTYPES and card_of(k.device).arch in TENSOR_CORE_ARCHS
+        q = self.q.view(1, k.shape[1], -1, k.shape[2])  # query heads that share a key head are more of its queries
+        whole = len(k) // _RUN * _RUN
+        for tokens, run in ((slice(whole), _RUN), (slice(whole, None), len(k) - whole)):
+            if len(k[tokens]):
+                keys, values = (x[tokens].unflatten(0, (-1, run)).transpose(1, 2) for x in (k, v))
+                part, log_total = (_fused if fused else _in_float32)(q, keys, values, self.scale)
+                self.parts.append(part)
+                self.log_totals.append(log_total)
 
     def result(self) -> Tensor:
         """In float32. The parts are merged by their shares of softmax's denominator."""
-        merged = (torch.stack(self.parts) * torch.stack(self.log_totals).softmax(0)).sum(0)
+        merged = (torch.cat(self.parts) * torch.cat(self.log_totals).softmax(0)[..., None]).sum(0)
         return merged.view(self.q.shape).transpose(0, 1)
 
-    def _log_softmax(self, q: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """A 16-bit product rounds its logits. A second one gives what was lost, with no float32 copy of the keys."""
-        rounded = torch.baddbmm(q.new_zeros(()), q, keys, beta=0, alpha=self.scale)
-        logits = torch.baddbmm(rounded, q, keys, beta=-1, alpha=self.scale).float().add_(rounded)
-        del rounded
-        log_weights = logits.log_softmax(-1)
-        return log_weights, logits[..., :1] - log_weights[..., :1]
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The kernel that PyTorch has on every system, called by its own name, as only so does it give the totals."""
+    operands = q.repeat(len(k), 1, 1, 1), vectorizable(k), vectorizable(v)
+    out, log_totals, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*operands, None, True, scale=scale)
+    return out, log_totals[..., : q.shape[2]]
+
+
+def _in_float32(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    logits = torch.stack([q[0].float() @ run.float().mT for run in k]) * scale
+    parts = [weights @ run.float() for weights, run in zip(logits.softmax(-1), v, strict=True)]
+    return torch.stack(parts), logits.logsumexp(-1)

@@ -10,13 +10,13 @@ from ..backend import Call
 from ..jit import Variant
 from ..trials.exam import Check, Exam, Size
 from . import entry_kernel, statistics
-from .backend import ACCURATE, AttentionBackend, Sample, precision_of, sample_positions
+from .backend import ACCURATE, STREAMED, WHOLE, AttentionBackend, Sample, precision_of, sample_positions
 from .entry import NO_ENTRY, Entry
 from .exact import ExactAttention
 from .thyme import THYME_BACKENDS
 
 _LENGTHS = (256, 1024, 4096, 16384)
-LADDER = ((2, 16), _LENGTHS, _LENGTHS, (0, 1))  # heads, queries, keys, and whether a block streams it
+LADDER = ((3, 24), _LENGTHS, _LENGTHS, (STREAMED, WHOLE))  # heads, queries, keys, and how the call comes
 _CHUNK_TOKENS, _GROUP_HEADS = 8192, 8
 
 # On Gaussian inputs, and with loud channels in K. A right FP8 kernel gives 0.039, and up to 0.09 if it does not rotate.
@@ -63,9 +63,9 @@ class AttentionExam(Exam):
             yield self._check(f"{model}'s norm and RoPE", run, q, k, v, ordinary, entry)
 
     def workload(self, size: Size) -> Callable[[AttentionBackend], object]:
-        heads, queries, keys, streamed = size
+        heads, queries, keys, manner = size
         q, k, v = (self.bulk(1, tokens, heads, self.call.width) for tokens in (queries, keys, keys))
-        if not streamed:
+        if manner == WHOLE:
             return partial(self._whole, q=q, k=k, v=v)
         # Only a head size of 128 is streamed.
         entry = self._entries(max(queries, keys), heads)["H3"] if self.call.width == 128 else NO_ENTRY

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backend import HALF_DTYPES, Support
 from ..cards import Card
 from ..kitchen import CURE, aligned, kitchen_fault, on_device_of
-from .backend import GROUPED
+from .backend import GROUPED, with_positive_scale
 from .peer import MOST_ELEMENTS, TOO_LARGE, PeerAttention, attend_exactly
 
 
@@ -31,9 +31,7 @@ class KitchenAttention(PeerAttention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
         if max(q.numel(), k.numel()) > MOST_ELEMENTS:
             return attend_exactly(q, k, v, scale, self.name, TOO_LARGE)
-        if scale <= 0:
-            # The kernel takes its maximum, and masks its padding, before it scales.
-            q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+        q, scale = with_positive_scale(q, scale)
         q, k, v = (aligned(x).transpose(1, 2) for x in (q, k, v))
         with on_device_of(q):
             return torch.ops.comfy_kitchen.int8_attention(q, k, v, scale).transpose(1, 2)

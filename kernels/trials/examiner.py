@@ -6,9 +6,10 @@ import json
 import math
 import os
 import pickle
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,18 +82,13 @@ class _Examiner:
         self.passed[backend.name] = backend, max(_error(backend, check) for check in checks), []
 
     def _time(self, workload: Callable[[Any], object]) -> None:
-        """In turns, so that all meet the same clocks and heat. The first turn only warms up."""
+        """In turns, so that all meet the same clocks and heat."""
         best = dict.fromkeys(self.passed, math.inf)
-        for turn in range(1 + _TURNS):
+        for _ in range(_TURNS):
             for name, (backend, _, _) in list(self.passed.items()):
                 with self._blaming(name):
                     repeats = max(1, int(_BURST_SECONDS / best[name]))
-                    started = time.perf_counter()
-                    for _ in range(repeats):
-                        workload(backend)
-                    self._wait()
-                    if turn:
-                        best[name] = min(best[name], (time.perf_counter() - started) / repeats)
+                    best[name] = min(best[name], _seconds(partial(workload, backend), repeats, self.exam.call.device))
         for name, (_, _, seconds) in self.passed.items():
             seconds.append(best[name])
 
@@ -120,6 +116,20 @@ class _Examiner:
 
     def _judge(self, name: str, verdict: Verdict) -> None:
         self.send("verdict", self.number, name, verdict)
+
+
+def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> float:
+    """Behind a first call, as in a model, where the card is still busy while the next call is launched."""
+    call()
+    if device.type == "cpu":
+        return timeit.timeit(call, number=repeats) / repeats
+    start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000 / repeats
 
 
 def _error(backend: Backend, check: Check) -> float:

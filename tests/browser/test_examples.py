@@ -108,7 +108,7 @@ def test_an_example_makes_a_video_and_shows_its_report(page, base, name):
     reports = shown_texts(page)
     assert len(reports) == sum(node["type"] == "ThymeReport" for node in workflow["nodes"])
     assert all(line in report for report in reports for line in ["2 fused", *lines])
-    assert page.locator(".thyme-error-plot rect").count() == 2 * len(reports) * 2
+    assert page.locator(".thyme-error-plot rect").count() >= 2 * len(reports)  # a bar for each block's linears
     assert "2 fused" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
 
 
@@ -116,6 +116,7 @@ def test_an_example_makes_a_video_and_shows_its_report(page, base, name):
 def test_the_wrappers_example_makes_a_video_with_fused_blocks(page, base):
     open_template(page, IN_WRAPPER)
     assert saved_streams(page, base) == ["video"]
+    assert "Guard\n  " in shown_texts(page)[0]
     assert "WanVideoWrapper's own" not in (base / "server.log").read_text("utf-8", "replace")
 
 

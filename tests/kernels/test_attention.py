@@ -123,7 +123,8 @@ def test_all_zeros(mode, dtype):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", ["k channel", "q channel", "v channel", "four k channels", "k offset", "v offset"])
 def test_loud_channels_and_offsets(mode, case):
-    q, k, v = mode.qkv(512, 4096, heads=4, dtype=torch.float16)
+    # A head with one loud channel in V is a single draw of its rounding, so that takes many heads.
+    q, k, v = mode.qkv(*((64, 1024, 64) if case == "v channel" else (512, 4096, 4)), dtype=torch.float16)
     if case == "four k channels":
         k[..., [19, 34, 67, 82]] *= 20
         q *= 0.6
@@ -140,6 +141,8 @@ def test_one_key_a_hundred_times_the_rest(mode, position):
     q, k, v = mode.qkv(1024, 4096, heads=4)
     k[:, position] *= 100
     mode.check(q, k, v)
+    few = slice(position - 2, position + 2)
+    mode.check(q, k[:, few], v[:, few])
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -225,6 +228,15 @@ def test_masks_causality_and_scales_are_honoured(mode):
     both = attend(q, k, v, mask=additive, causal=True, **mode.options)
     later = torch.full_like(additive, -torch.inf).triu(1)
     assert relative_error(both, exact(q, k, v, mask=additive + later)) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [-0.05, 0])
+def test_pytorchs_own_kernels_get_no_scale_that_breaks_them(scale):
+    mode = Mode("exact", "fast", 0.005)
+    q, k, v = mode.qkv(150, 333)
+    result = attend(q, k, v, scale=scale, **mode.options)
+    assert relative_error(result.cpu(), exact(q.cpu(), k.cpu(), v.cpu(), scale)) < mode.error
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""On a GPU these tests run on `auto` under dynamic VRAM; without one, on `reference`."""
+"""On a GPU these tests run on our kernels under dynamic VRAM; without one, on `reference`."""
 
 import collections
 import functools
@@ -13,7 +13,7 @@ import torch
 from harness import models
 from harness.measure import GPU
 
-BACKEND = "auto" if GPU else "reference"
+BACKEND = "thyme" if GPU else "reference"  # on such short sequences, `auto` would choose others
 FLOAT32_LAYERS = re.compile(r"patch_|time_embedder|inv_freq|(video|audio)_out")
 FORWARDS = {
     "block": [("wan", "BlockForward"), ("h3", "BlockForward")],
@@ -62,6 +62,9 @@ class Thyme:
 
     def both(self, model, backend=BACKEND, keep_exact="", **inputs):
         return self.attention(self.linears(model, keep_exact=keep_exact), backend, **inputs)
+
+    def unguarded(self, model):
+        return self.attention(self.linears(model, error_budget=0), error_budget=0)
 
     def with_lora(self, model, lora, strength=1.0):
         return self.host.with_lora(model, next(self._names), lora, strength)

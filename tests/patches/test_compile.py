@@ -73,7 +73,7 @@ def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears
     untraced_linears.clear()
 
     after = order == "after"
-    compiled = compile_node(thyme.both(model), backend) if after else thyme.both(compile_node(model, backend))
+    compiled = compile_node(thyme.unguarded(model), backend) if after else thyme.unguarded(compile_node(model, backend))
     assert relative_error(thyme.sample(compiled), expected) < 0.01
     assert our_breaks() == untraced_linears == []
     if backend == "keep_graph":
@@ -81,7 +81,7 @@ def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears
 
 
 def test_a_new_resolution_gets_a_graph_with_fixed_sizes(host, thyme, graphs, untraced_linears):
-    model = thyme.both(host.load("resized", thyme.weights("wan", layers=1)))
+    model = thyme.unguarded(host.load("resized", thyme.weights("wan", layers=1)))
     expected = thyme.sample(model, size=(96, 64, 9))
     compiled = compile_node(model, "keep_graph")
     thyme.sample(compiled, size=(64, 64, 5))
@@ -91,6 +91,20 @@ def test_a_new_resolution_gets_a_graph_with_fixed_sizes(host, thyme, graphs, unt
     assert graphs
     assert not any("SymInt" in graph.code for graph in graphs)
     assert untraced_linears == []
+
+
+def test_the_guards_forward_alone_runs_outside_the_graph(host, thyme, graphs, untraced_linears):
+    model, size = thyme.both(host.load("guarded", thyme.weights("wan", layers=1))), (64, 64, 5)
+    untraced_linears.clear()
+    thyme.sample(model, size=size)
+    in_a_watched_forward = len(untraced_linears)
+    compiled = compile_node(model, "keep_graph")
+    graphs.clear()
+    untraced_linears.clear()
+    thyme.sample(compiled, size=size, steps=3)
+    assert len(untraced_linears) == in_a_watched_forward
+    assert sum("int8" in graph.code for graph in graphs) == 1
+    assert len(host.module("patches.report").error_plot(compiled)) == 2
 
 
 def test_a_nan_is_traced_to_its_block_in_a_compiled_model(host, thyme):

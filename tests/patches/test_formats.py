@@ -51,6 +51,14 @@ def card_with_kernels(monkeypatch):
     return choose
 
 
+def skip_if_unreadable(form):
+    import comfy.memory_management
+    import comfy.utils
+
+    if form == "mxfp8" and comfy.memory_management.aimdo_enabled and "F8_E8M0" not in comfy.utils._TYPES:
+        pytest.skip("with dynamic VRAM, this ComfyUI cannot read MXFP8's scales from a file")
+
+
 @pytest.fixture
 def dequantized(monkeypatch):
     """The shapes of the weights that anyone has dequantised."""
@@ -71,6 +79,7 @@ def dequantized(monkeypatch):
 def test_weights_of_8_bits_or_more_run_as_int8_and_stay_close_to_themselves(
     host, thyme, ran, card_with_kernels, form, family
 ):
+    skip_if_unreadable(form)
     card_with_kernels(False)  # or the stock model would round its activations to FP8
     make = {
         "bf16": lambda state: models.cast(state, torch.bfloat16),
@@ -152,6 +161,7 @@ def test_any_heads_of_a_fused_projection_are_what_the_hosts_kernel_gives(
     host, thyme, card_with_kernels, form, parameters, kernels
 ):
     weights, linear = host.module("patches.weights"), host.module("kernels.linear")
+    skip_if_unreadable(form)
     card_with_kernels(kernels)
     if form == "fp8_e4m3fn_fast":
         model, path = host.load("fast", thyme.state("wan"), form), "blocks.0.ffn.0"

@@ -9,7 +9,7 @@ from harness import models
 from harness.compare import relative_error
 from harness.measure import GPU
 
-BACKENDS, WAYS = ["auto" if GPU else "reference", "exact"], ["over tokens", "over heads"]
+BACKENDS, WAYS = ["thyme" if GPU else "reference", "exact"], ["over tokens", "over heads"]
 
 
 @pytest.fixture

@@ -5,10 +5,7 @@ from hypothesis import strategies as st
 
 from harness import models
 from harness.compare import relative_error
-
-from .conftest import BACKEND
-
-INT8 = "thyme" if BACKEND == "auto" else BACKEND  # on so short a sequence, `auto` may well choose exact
+from harness.measure import DEVICE
 
 
 @pytest.fixture
@@ -33,33 +30,32 @@ def with_loud_attention(host, thyme, family):
 
 @pytest.mark.parametrize("family", ["wan", "h3"])
 def test_a_healthy_model_is_watched_and_left_alone(thyme, seen, family):
-    found = seen(thyme.both(thyme.model(family), INT8))
+    found = seen(thyme.both(thyme.model(family)))
     assert list(found["attention"]) == list(found["linears"]) == ["blocks.0", "blocks.1"]
     assert all(0.002 < block["error"] < 0.05 for blocks in found.values() for block in blocks.values())
     assert moves(found) == {}
     watched = seen.result
-    unwatched = thyme.attention(thyme.linears(thyme.model(family), error_budget=0), INT8, error_budget=0)
-    assert seen(unwatched) == {}
+    assert seen(thyme.unguarded(thyme.model(family))) == {}
     assert torch.equal(seen.result, watched)
 
 
 @pytest.mark.parametrize("family", ["wan", "h3"])
 def test_a_block_with_outliers_moves_alone_and_again_in_the_next_run(host, thyme, seen, notices, family):
     loud = with_loud_attention(host, thyme, family)
-    stock, model = thyme.sample(loud, steps=8), thyme.attention(loud, INT8)
+    stock, model = thyme.sample(loud, steps=8), thyme.attention(loud)
     found, guarded = seen(model, steps=8), seen.result
     assert moves(found) == {("blocks.1", "attention"): ["accurate", "exact"]}
     assert "blocks.1: the guard moved its attention to exact" in notices()
     assert seen(model, steps=8) == found
     assert torch.equal(seen.result, guarded)
-    unguarded = thyme.sample(thyme.attention(loud, INT8, error_budget=0), steps=8)
+    unguarded = thyme.sample(thyme.attention(loud, error_budget=0), steps=8)
     assert relative_error(guarded, stock) < 0.7 * relative_error(unguarded, stock)
 
 
 def test_a_block_that_accurate_brings_within_the_budget_stays_there(thyme, seen):
-    fast = seen(thyme.attention(thyme.model("wan"), INT8), steps=1)["attention"]
+    fast = seen(thyme.attention(thyme.model("wan")), steps=1)["attention"]
     budget = 0.85 * min(block["error"] for block in fast.values())
-    found = seen(thyme.attention(thyme.model("wan"), INT8, error_budget=budget))
+    found = seen(thyme.attention(thyme.model("wan"), error_budget=budget))
     assert moves(found) == {(f"blocks.{block}", "attention"): ["accurate"] for block in range(2)}
 
 
@@ -73,7 +69,7 @@ def test_a_linear_whose_input_has_outliers_moves_its_block_to_16_bits(host, thym
 
 
 def test_chunks_do_not_change_what_it_sees(thyme, seen, chunk_rows):
-    model = thyme.both(thyme.model("wan"), INT8)
+    model = thyme.both(thyme.model("wan"))
     whole = seen(model, steps=1)
     chunk_rows(128)
     for kind, blocks in seen(model, steps=1).items():
@@ -83,7 +79,7 @@ def test_chunks_do_not_change_what_it_sees(thyme, seen, chunk_rows):
 
 
 def test_it_watches_attention_that_comes_through_the_override(host, thyme, seen):
-    model = thyme.attention(with_loud_attention(host, thyme, "wan"), INT8)
+    model = thyme.attention(with_loud_attention(host, thyme, "wan"))
     model.set_model_patch(lambda arguments: arguments["x"], "attn1_patch")
     assert moves(seen(model)) == {("attention call 2", "attention"): ["accurate", "exact"]}
 
@@ -106,14 +102,14 @@ def test_a_budget_that_is_no_relative_error_is_refused(thyme, budget):
 
 
 @given(
-    cuts=st.lists(st.integers(1, 300), min_size=1, max_size=4),
+    cuts=st.lists(st.integers(1, 2500), min_size=1, max_size=4),
     group=st.sampled_from([1, 3]),
     loudness=st.sampled_from([1, 30]),
 )
 def test_exact_rows_are_the_same_however_the_keys_arrive(host, cuts, group, loudness):
     generator = torch.Generator().manual_seed(sum(cuts))
     sizes = (5, 2 * group), (sum(cuts), 2), (sum(cuts), 2)
-    q, k, v = (torch.randn(*size, 64, generator=generator).bfloat16() for size in sizes)
+    q, k, v = (torch.randn(*size, 64, generator=generator).to(DEVICE, torch.bfloat16) for size in sizes)
     exact = host.module("kernels.attention.exact_rows").ExactRows(q * loudness, 0.125)
     for part in zip(k.split(cuts), v.split(cuts), strict=True):
         exact.add(*part)

@@ -7,11 +7,12 @@ from harness import ROOT
 from harness.compare import relative_error
 
 NODES = {
-    "ThymeSagePatch": {"precision": ["fast", "accurate"], "memory": ["balanced", "lowest"]},
-    "ThymeConvRotPatch": {"keep_exact": None},
+    "ThymeSagePatch": {"precision": ["fast", "accurate"], "memory": ["balanced", "lowest"], "error_budget": None},
+    "ThymeConvRotPatch": {"keep_exact": None, "error_budget": None},
     "ThymeBackendSelector": {
         "attention": ["auto", "thyme", "sage", "kitchen", "exact", "reference"],
         "linear": ["auto", "thyme", "kitchen", "reference"],
+        "measure_again": None,
     },
     "ThymeReport": {"passthrough": None},
     "ThymeSaveCheckpoint": {"filename_prefix": None},
@@ -24,7 +25,7 @@ def test_a_node_has_its_public_inputs_and_explains_itself(host, node_id):
     schema = host.nodes.NODE_CLASS_MAPPINGS[node_id].define_schema()
     model, *others = schema.inputs
     assert (schema.category, model.id) == ("Thyme", "model")
-    assert {other.id: getattr(other, "options", None) for other in others} == NODES[node_id]
+    assert [(other.id, getattr(other, "options", None)) for other in others] == list(NODES[node_id].items())
     assert all(other.optional or other.default is not None for other in others)
     assert schema.search_aliases
     help_page = (ROOT / "web" / "docs" / f"{node_id}.md").read_text(encoding="utf-8")

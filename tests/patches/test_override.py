@@ -73,7 +73,9 @@ def attend(host):
     """The host's attention with our override, and without."""
     from comfy.ldm.modules.attention import attention_pytorch
 
-    override = host.module("patches.override").Override("auto" if GPU else "reference", "fast", None)
+    run = host.module("patches.run").Run(None, None, "fast", False, "thyme" if GPU else "reference", "auto", None)
+    guard = host.module("patches.guard").Guard(run, host.module("patches.settings").Settings(), None)
+    override = host.module("patches.override").Override(guard, None)
     options = {"optimized_attention_override": override}
     return lambda *args, **kwargs: [
         attention_pytorch(*args, **kwargs, transformer_options=each) for each in (options, {})

@@ -1,4 +1,4 @@
-"""The real WanVideoWrapper, from THYME_WRAPPER_PATH. These tests run on `auto` on a GPU, else on `reference`."""
+"""The real WanVideoWrapper, from THYME_WRAPPER_PATH. These tests run on our kernels on a GPU, else on `reference`."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from harness import models
 from harness.measure import GPU
 from harness.wrapper import SMALL_BLOCKS, SMALL_WIDTH, VARIABLE, WrapperNodes, checkout
 
-BACKEND = "auto" if GPU else "reference"
+BACKEND = "thyme" if GPU else "reference"
 BLOCKS = 2  # only the first few are kept, to save time
 
 
