@@ -12,7 +12,7 @@ from ..kernels import attention, linear
 from ..kernels.advice import advice
 from ..kernels.backend import Backend
 from ..kernels.cards import Card, card_of
-from ..kernels.dispatch import UNTRIED
+from ..kernels.decision import UNTRIED
 from ..kernels.jit import KernelError, driver, nvrtc
 from . import checks
 from .checks import Outcome

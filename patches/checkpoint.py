@@ -16,7 +16,7 @@ import folder_paths
 import torch
 from torch import Tensor
 
-from . import convert, tensor_file
+from . import convert, tensor_file, trials
 from .families import family_of, linear_names
 from .formats import is_convrot, why_unconvertible
 from .settings import NETWORK, Module, Patcher, settings_of
@@ -41,6 +41,7 @@ def save_int8(model: Patcher, filename_prefix: str) -> str:
         codes = torch.empty(source.out_features, source.in_features, dtype=torch.int8, device="meta")
         plan |= _entries(name, codes, torch.empty(len(codes), 1, dtype=torch.float32, device="meta"))
 
+    trials.hold_for(model.load_device, model.model.get_dtype_inference(), settings_of(model))
     output = folder_paths.get_output_directory()
     folder, stem, first, subfolder, _ = folder_paths.get_save_image_path(filename_prefix, output)
     names = (Path(folder, f"{stem}_{number:05}_.safetensors") for number in itertools.count(first))

@@ -8,7 +8,7 @@ import torch
 
 from ..kernels import attention, linear, notices
 from ..kernels.backend import Call
-from ..kernels.dispatch import Decision
+from ..kernels.decision import Decision
 from .guard import Finding, Guard
 from .settings import Module, Patcher, settings_of
 

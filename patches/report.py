@@ -13,7 +13,8 @@ from ..kernels import attention, linear
 from ..kernels.advice import advice
 from ..kernels.backend import Backend, Call
 from ..kernels.cards import Card, card_of
-from ..kernels.dispatch import Decision, Dispatcher
+from ..kernels.decision import Decision
+from ..kernels.dispatch import Dispatcher
 from . import wrapper
 from .guard import Finding
 from .record import Memory, Record, last_run

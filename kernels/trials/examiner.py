@@ -6,7 +6,9 @@ import json
 import math
 import os
 import pickle
+import re
 import timeit
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..backend import Backend
+from ..backend import TENSOR_CORE_ARCHS, Backend
 from ..cards import Card
 from ..jit import KernelError, build, compiler_fault
 from ..notices import summary
@@ -45,7 +47,9 @@ def examine(request: bytes, send: Send) -> None:
 
 
 def _compile_side_by_side(exams: list[tuple[Exam, Card]]) -> None:
-    compilable = [(exam, card.arch) for exam, card in exams if card.arch >= 80 and not compiler_fault(card.arch)]
+    compilable = [
+        (exam, card.arch) for exam, card in exams if card.arch in TENSOR_CORE_ARCHS and not compiler_fault(card.arch)
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         # A failure comes up again when a backend loads the kernel, and is then that backend's.
         for wanted in dict.fromkeys((variant, arch) for exam, arch in compilable for variant in exam.variants(arch)):
@@ -56,7 +60,9 @@ class _Examiner:
     def __init__(self, number: int, exam: Exam, card: Card, send: Send) -> None:
         self.number, self.exam, self.card, self.send = number, exam, card, send
         self.share_done = 0.0
-        self.passed: dict[str, tuple[Backend, float, list[float]]] = {}  # with its error and its times
+        self.standing: dict[str, Backend] = {}  # launched, and not yet found wrong
+        self.errors: dict[str, float] = {}
+        self.seconds: defaultdict[str, list[float]] = defaultdict(list)
 
     def examine(self, pickled: dict[str, bytes]) -> None:
         self._begin(None)
@@ -70,27 +76,27 @@ class _Examiner:
             self._begin(None)
             self._time(self.exam.workload(size))
             self.share_done += 0.5 / len(sizes)
-        for name, (_, error, seconds) in self.passed.items():
-            self._judge(name, Verdict(error=error, seconds=seconds))
+        for name in self.standing:
+            self._judge(name, Verdict(error=self.errors[name], seconds=self.seconds[name]))
 
     def _admit(self, backend: Backend, checks: list[Check]) -> None:
         if cause := backend.unavailable(self.card):
             self._judge(backend.name, Verdict(cause))
             return
         backend.load(self.exam.call)
-        self.passed[backend.name] = backend, 0.0, []
-        self.passed[backend.name] = backend, max(_error(backend, check) for check in checks), []
+        self.standing[backend.name] = backend
+        self.errors[backend.name] = max(_error(backend, check) for check in checks)
 
     def _time(self, workload: Callable[[Any], object]) -> None:
         """In turns, so that all meet the same clocks and heat."""
-        best = dict.fromkeys(self.passed, math.inf)
+        best = dict.fromkeys(self.standing, math.inf)
         for _ in range(_TURNS):
-            for name, (backend, _, _) in list(self.passed.items()):
+            for name, backend in list(self.standing.items()):
                 with self._blaming(name):
                     repeats = max(1, int(_BURST_SECONDS / best[name]))
                     best[name] = min(best[name], _seconds(partial(workload, backend), repeats, self.exam.call.device))
-        for name, (_, _, seconds) in self.passed.items():
-            seconds.append(best[name])
+        for name in self.standing:
+            self.seconds[name].append(best[name])
 
     @contextlib.contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -99,17 +105,16 @@ class _Examiner:
         try:
             yield
         except (Exception, SystemExit) as failure:
-            known = self.passed.pop(name, None)
-            if isinstance(failure, torch.OutOfMemoryError):
+            launched = self.standing.pop(name, None)
+            if re.search("OutOfMemory|out of memory|ALLOC_FAILED", summary(failure)):
                 self._judge(name, Verdict(NO_ROOM, failed=True, lasting=False))
             else:
                 cause = str(failure) if isinstance(failure, KernelError) else f"it raised {summary(failure)}"
-                self._judge(name, Verdict(f"{cause}; {known[0].cure}" if known else cause, failed=True))
+                self._judge(name, Verdict(f"{cause}; {launched.cure}" if launched else cause, failed=True))
             self._wait()  # raises if the context is poisoned, and the parent then starts another child
 
     def _wait(self) -> None:
-        if self.exam.call.device.type != "cpu":
-            torch.accelerator.synchronize(self.exam.call.device)
+        torch.get_device_module(self.exam.call.device).synchronize()
 
     def _begin(self, name: str | None) -> None:
         self.send("begin", self.number, name, self.share_done)
@@ -123,7 +128,7 @@ def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> 
     call()
     if device.type == "cpu":
         return timeit.timeit(call, number=repeats) / repeats
-    start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+    start, end = (torch.get_device_module(device).Event(enable_timing=True) for _ in range(2))
     start.record()
     for _ in range(repeats):
         call()

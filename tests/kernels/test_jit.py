@@ -8,8 +8,9 @@ import torch
 
 from comfy_thyme.kernels import jit, notices
 from comfy_thyme.kernels.attention.entry_kernel import mean_square_variant
+from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.jit import nvrtc
-from comfy_thyme.kernels.linear import gemm
+from comfy_thyme.kernels.linear import gemm, quantize
 
 SMALL = mean_square_variant(torch.float16, 64)
 
@@ -91,3 +92,30 @@ def test_spills_are_seen(cache, monkeypatch):
 def test_an_arch_that_nvrtc_does_not_know_names_the_cure():
     assert jit.compiler_fault(86) is None
     assert "newer CUDA" in jit.compiler_fault(990)
+
+
+def test_a_launch_takes_the_context_and_the_stream_of_its_own_device(cache, monkeypatch):
+    """The nearest to a second GPU: a driver that keeps a stack of contexts, in which device 0's is current."""
+    stack, launches = [100], []
+
+    def call(function, *arguments):
+        if function == "cuDeviceGet":
+            arguments[0]._obj.value = arguments[1]
+        elif function == "cuDevicePrimaryCtxRetain":
+            arguments[0]._obj.value = 100 + arguments[1].value
+        elif function == "cuCtxGetCurrent":
+            arguments[0]._obj.value = stack[-1]
+        elif function == "cuCtxPushCurrent_v2":
+            stack.append(arguments[0].value)
+        elif function == "cuCtxPopCurrent_v2":
+            stack.pop()
+        elif function in ("cuModuleLoadData", "cuLaunchKernel"):
+            launches.append((stack[-1], arguments[8].value if function == "cuLaunchKernel" else None))
+
+    monkeypatch.setattr(jit.driver, "_call", call)
+    monkeypatch.setattr(jit.driver, "context", jit.driver.Context)
+    monkeypatch.setattr(jit.launcher, "load", jit.launcher.load.__wrapped__)
+    monkeypatch.setattr(jit.launcher, "card_of", lambda _: Card("cuda", "a card", 86))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 200 + index)
+    jit.launch(quantize.variant(torch.float16), torch.device("cuda", 1), (1,), [0])
+    assert (launches, stack) == ([(101, None), (101, 201)], [100])
