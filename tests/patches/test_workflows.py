@@ -45,7 +45,7 @@ def test_nothing_that_a_text_encoder_or_a_vae_runs_on_is_touched(thyme):
 
 
 @torch.inference_mode()
-def test_a_text_encoder_and_a_vae_give_the_same_bits_before_during_and_after_a_patched_run(thyme):
+def test_a_text_encoder_and_a_vae_give_the_same_bits_before_during_and_after_a_patched_run(thyme, monkeypatch):
     import comfy.ops
     from comfy.ldm.wan.vae import WanVAE
     from comfy.text_encoders.t5 import T5
@@ -53,8 +53,10 @@ def test_a_text_encoder_and_a_vae_give_the_same_bits_before_during_and_after_a_p
     model, generator = thyme.load("wan"), torch.Generator().manual_seed(0)
     sizes = {"d_model": 256, "d_ff": 256, "d_kv": 128, "num_heads": 2, "num_layers": 1, "vocab_size": 64}
     config = sizes | {"dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True, "model_type": "umt5"}
-    encoder = T5(config, torch.float32, "cpu", comfy.ops.manual_cast)
-    vae = WanVAE(dim=8, z_dim=16, num_res_blocks=1, temperal_downsample=[False, True, True])
+    with monkeypatch.context() as without_dynamic_vram:  # under it, layers get weights only from a checkpoint
+        without_dynamic_vram.setattr("comfy.memory_management.aimdo_enabled", False)
+        encoder = T5(config, torch.float32, "cpu", comfy.ops.manual_cast)
+        vae = WanVAE(dim=8, z_dim=16, num_res_blocks=1, temperal_downsample=[False, True, True])
     for parameter in (*encoder.parameters(), *vae.parameters()):
         parameter.copy_(torch.randn(parameter.shape, generator=generator) / 8)
     device = model.load_device
