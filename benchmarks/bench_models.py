@@ -43,7 +43,6 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
         if name in ("h3", "wan14b-480p", "wan5b"):
             found[f"{name}-branches"] = partial(branches.compare, bench, workload)
             found[f"{name}-profile"] = partial(block_profile.compare, bench, workload)
-        found[f"{name}-guard"] = partial(guard.measure, bench, workload)
         if name == "wan14b-480p":
             found[f"{name}-loras"] = partial(standard.compare, bench, workload, loras=2, without_loras=name)
             found[f"{name}-saved"] = partial(saved.compare, bench, workload)
@@ -51,6 +50,8 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
     return found | {
         "wan14b-480p-wrapper": partial(wrapper.compare, bench, workloads["wan14b-480p"]),
         "wan14b-convert": partial(conversion.measure, bench, workloads["wan14b-480p"]),
+        "h3-guard": partial(guard.measure, bench, workloads["h3"], workloads["h3"].blocks),
+        "wan5b-guard": partial(guard.measure, bench, workloads["wan5b"], 2 if tiny else causal.FULL_DEPTH),
         "first-use": partial(first_use.measure, bench),
         "h3-long": partial(long_video.compare, bench, workloads["h3"]),
         "h3-12gib": partial(small_card.compare, bench, workloads["h3"]),

@@ -1,6 +1,6 @@
 """Seeded random shapes, strides, dtypes and value ranges through the public functions, each against float32.
 
-A case's number is its seed. `worst` is the largest error as a share of its bound.
+Each case has a seed, and `details` names the wrong ones. `worst` is the largest error as a share of its bound.
 """
 
 import math
@@ -108,22 +108,23 @@ def _chance(samples: float) -> float:
     return float(1 + samples**-0.5)
 
 
-def sweep(report: Report, case: Callable[[Draw], tuple[Tensor, Tensor, float]], count: int) -> None:
-    count, longest = (count // 50, 200) if report.options.tiny else (count, 6000)
+def sweep(report: Report, case: Callable[[Draw], tuple[Tensor, Tensor, float]], seeds: range) -> None:
+    seeds, longest = (seeds[::50], 200) if report.options.tiny else (seeds, 6000)
 
     def share_of_bound(seed: int) -> float:
         found, expected, bound = case(Draw(seed, longest))
         return relative_error(found, expected) / bound if found.isfinite().all() else math.inf
 
-    shares = {seed: report.attempt(f"case {seed}", partial(share_of_bound, seed)) for seed in range(count)}
+    shares = {seed: report.attempt(f"case {seed}", partial(share_of_bound, seed)) for seed in seeds}
     wrong = {seed: share for seed, share in shares.items() if share is None or not share <= 1}
-    figures: Figures = {"cases": count, "wrong": len(wrong), "worst": max(share or 0 for share in shares.values())}
+    figures: Figures = {"cases": len(seeds), "wrong": len(wrong), "worst": max(share or 0 for share in shares.values())}
     report.add("thyme", **figures, right=not wrong, details=wrong)
 
 
 def main() -> int:
     report = Report(option_parser("sweep", __doc__).parse_args())
-    cases = {"attention": (attention_case, 1400), "linear": (linear_case, 600)}
+    cases = {f"attention-{start}": (attention_case, range(start, start + 350)) for start in range(0, 1400, 350)}
+    cases["linear"] = linear_case, range(600)
     return report.run({name: partial(sweep, report, *case) for name, case in cases.items()})
 
 

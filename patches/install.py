@@ -15,7 +15,6 @@ import comfy.model_management
 import comfy.utils
 import torch
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
-from torch import Tensor
 
 from ..kernels.notices import notice
 from . import census, not_finite
@@ -172,12 +171,13 @@ def around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
         return executor(x, t, concat, context, control, options, *rest, **kwargs)
 
 
-def around_prediction(executor: Any, model: Module, conds: Any, x: Tensor, sigma: Tensor, options: Options) -> Any:
+def around_prediction(executor: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
     """Outside the forward, so that waiting for the result costs once a step and breaks no captured graph."""
-    predict = functools.partial(executor, model, conds, x, sigma, options)
+    predict = functools.partial(executor, model, *args, **kwargs)
     installation = vars(model).get(_ATTRIBUTE)
     if installation is None:
         return predict()
+    _conds, _x, sigma, options, *_ = args
     models = {model, *(clone.model for clone in options.get("multigpu_clones", {}).values())}
     guards = [vars(each)[_ATTRIBUTE].guard for each in models if _ATTRIBUTE in vars(each)]
     sigmas = options.get("transformer_options", {}).get("sample_sigmas", sigma[:1])

@@ -9,6 +9,7 @@ import torch
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 from comfy_aimdo import model_vbar
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..kernels.linear.operands import DenseWeight, Int8Weight, Weight
 from ..kernels.notices import notice
@@ -81,7 +82,12 @@ class Held:
             comfy.model_prefetch.prefetch_queue_pop(self._queue, self.device, None)
 
     def norm(self, module: Module) -> Norm:
-        return self._cast(module, self.dtype)
+        """One that is on the card and unpatched needs only its type changed, without the host's slow cast."""
+        weight, bias = module.weight, module.bias
+        ordinary = type(weight) is Parameter and weight.device == self.device
+        if not ordinary or module.weight_function or module.bias_function:
+            return self._cast(module, self.dtype)
+        return weight.to(self.dtype), None if bias is None else bias.to(self.device, self.dtype)
 
     def linear(self, layer: Layer) -> Weight:
         module = layer.module

@@ -51,7 +51,7 @@ def test_a_kernel_benchmark_checks_and_measures_our_row(run, name, case):
 
 
 def test_the_sweep_finds_no_case_over_its_bound(run):
-    assert [row["wrong"] for row in run("sweep").values()] == [0, 0]
+    assert [row["wrong"] for row in run("sweep").values()] == [0] * 5
 
 
 @pytest.mark.usefixtures("host")

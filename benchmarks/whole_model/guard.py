@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from dataclasses import replace
 
 from harness import models
 from harness.host import Model
@@ -10,14 +11,15 @@ from harness.measure import Forward, record_forward
 from ..report import Figures
 from .bench import Bench
 from .stacks import STACKS
-from .workloads import Workload
+from .workloads import Workload, deep_model
 
 STEPS, WATCHED_STEPS = 20, (0, 7, 14)
 PLANTED_BLOCK = 1
 
 
-def measure(bench: Bench, workload: Workload) -> None:
-    source, stack = bench.checkpoints.get(workload, "int8"), STACKS[workload.family]["thyme"]
+def measure(bench: Bench, workload: Workload, blocks: int) -> None:
+    bench.checkpoints.release()
+    source, stack = deep_model(bench.host, workload, blocks, "int8"), STACKS[workload.family]["thyme"]
 
     def moved(model: Model) -> dict[str, list[str]]:
         plots = bench.host.module("patches.report").error_plot(model)
@@ -37,12 +39,12 @@ def measure(bench: Bench, workload: Workload) -> None:
             "percent_of_run": 100 * sum(extra) / sum(step.ms for step in steps),
             "watched_peak_mib": max(steps[at].peak_mib for at in WATCHED_STEPS),
             "other_peak_mib": steps[-1].peak_mib,
-            "right": len(moved(model)) == 2 * workload.blocks and not any(moved(model).values()),
+            "right": len(moved(model)) == 2 * blocks and not any(moved(model).values()),
             "details": {"steps_ms": [step.ms for step in steps], "report": _report(bench, model)},
         }
 
     def planted() -> Figures:
-        model, weights = source.clone(), workload.weights()
+        model, weights = source.clone(), replace(workload, blocks=2).weights()
         changed = models.with_outliers(weights, PLANTED_BLOCK).items()
         model.add_patches(
             {f"diffusion_model.{key}": (new - weights[key],) for key, new in changed if new is not weights[key]}

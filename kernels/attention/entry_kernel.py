@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS
 from ..cards import card_of
-from ..jit import Variant, compiler_fault, kernel_op, launch
+from ..jit import Variant, compiler_fault, launch, launch_op
 from ..jit.launcher import Field
 from ..notices import notice
 from ..tensors import ceil_div, vectorizable
@@ -114,14 +114,14 @@ def _steps(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor | None, Tensor | Non
     return x, entry.weight, entry.mean_square, entry.eps, entry.rope, entry.split_half
 
 
-@kernel_op("out")
+@launch_op("out")
 def _mean_square(x: Tensor, out: Tensor) -> None:
     x = vectorizable(x)
     batch, tokens, heads, dim = x.shape
     launch(mean_square_variant(x.dtype, dim), x.device, (tokens, batch), (x, *x.stride()[:3], heads, out))
 
 
-@kernel_op("out", "scales")
+@launch_op("out", "scales")
 def _write_tokens(
     x: Tensor,
     weight: Tensor | None,
@@ -144,7 +144,7 @@ def _write_tokens(
     _launch(x, weight, squares, eps, rope, split_half, target, group_tokens, groups, destination)
 
 
-@kernel_op("keys", "notes", "statistics")
+@launch_op("keys", "notes", "statistics")
 def _write_keys(
     x: Tensor,
     weight: Tensor | None,
@@ -164,7 +164,7 @@ def _write_keys(
     _launch(x, weight, squares, eps, rope, split_half, KEYS, _TOKENS_A_BLOCK, groups, destination)
 
 
-@kernel_op("out")
+@launch_op("out")
 def _mend(
     x: Tensor,
     weight: Tensor | None,

@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..jit import Variant, kernel_op, launch
+from ..jit import Variant, launch, launch_op
 from ..jit.launcher import Field
 from ..tensors import vectorizable
 from .backend import SAMPLE_TOKENS, Sample
@@ -32,7 +32,7 @@ def measure_fused(sample: Sample) -> Tensor:
     return out
 
 
-@kernel_op("out")
+@launch_op("out")
 def _statistics(k: Tensor, v: Tensor, q: Tensor | None, out: Tensor) -> None:
     batch, _, heads, dim = k.shape
     fields: list[Field] = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
 from ..cards import Card, card_of
-from ..jit import Variant, compiler_fault, kernel_op, launch, load
+from ..jit import Variant, compiler_fault, launch, launch_op, load
 from ..tensors import ceil_div, vectorizable
 from . import entry_kernel
 from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, precision_of
@@ -94,7 +94,7 @@ def _query_wave(device: torch.device, heads: int, tile: str) -> int:
     return TILES[tile].queries * multiprocessors // math.gcd(multiprocessors, heads)
 
 
-@kernel_op("values", "notes")
+@launch_op("values", "notes")
 def _write_values(
     v: Tensor, keys: Tensor, values: Tensor, notes: Tensor, statistics: Tensor, start: int, length: int, fp8: bool
 ) -> None:
@@ -105,7 +105,7 @@ def _write_values(
     launch(values_variant(v.dtype, dim, fp8), v.device, (touched * heads, batch), fields)
 
 
-@kernel_op("out", "log_totals")
+@launch_op("out", "log_totals")
 def _attention(
     q: Tensor,
     q_scales: Tensor,

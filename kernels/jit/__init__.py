@@ -4,7 +4,7 @@ from .cache import cache_dir
 from .compiler import SOURCE_DIR, Cubin, Variant, build, compiler_fault
 from .errors import KernelError
 from .launcher import launch, load
-from .ops import kernel_op
+from .ops import kernel_op, launch_op
 
 __all__ = [
     "SOURCE_DIR",
@@ -16,5 +16,6 @@ __all__ = [
     "compiler_fault",
     "kernel_op",
     "launch",
+    "launch_op",
     "load",
 ]

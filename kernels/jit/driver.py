@@ -3,12 +3,16 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from types import TracebackType
 
+import torch
 from torch import Tensor
 
 from .errors import KernelError
+
+Launch = Callable[[], None]  # launches on torch's current stream
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _TENSOR_MAP_BYTES = 128
@@ -82,20 +86,24 @@ class Function:
 
     def __init__(self, device_index: int, image: bytes, name: str, shared_bytes: int) -> None:
         self._context, module, self._handle = context(device_index), c_void_p(), c_void_p()
+        self._device_index = device_index
         with self._context:
             _call("cuModuleLoadData", byref(module), image)
             _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
-    def launch(self, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, *parameters: bytes) -> None:
+    def prepare(self, grid: tuple[int, ...], threads: int, shared_bytes: int, *parameters: bytes) -> Launch:
         pointers = (c_char_p * len(parameters))(*parameters)
-        shape = (*grid, 1, 1)[:3]
-        arguments = self._handle, *shape, threads, 1, 1, shared_bytes, c_void_p(stream), pointers, None
+        return functools.partial(self._launch, (*(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes), pointers)
+
+    def _launch(self, shape: tuple[int, ...], pointers: object) -> None:
+        # What Inductor and Triton call; torch.cuda.current_stream takes as long as the launch.
+        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device_index))
         if self._context.is_current():
-            _call("cuLaunchKernel", *arguments)
+            _call("cuLaunchKernel", self._handle, *shape, stream, pointers, None)
         else:
             with self._context:
-                _call("cuLaunchKernel", *arguments)
+                _call("cuLaunchKernel", self._handle, *shape, stream, pointers, None)
 
 
 def tensor_map(matrix: Tensor, box_rows: int) -> bytes:

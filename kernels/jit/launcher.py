@@ -1,8 +1,10 @@
 """Loads a variant on a device once, and launches it on torch's current stream there."""
 
+import contextlib
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +15,9 @@ from . import driver
 from .compiler import Variant, build
 
 Field = Tensor | int | float | None
+Record = tuple[list[driver.Launch], list[Field]]  # launches, and all their fields
+
+_record: ContextVar[Record | None] = ContextVar("thyme_record", default=None)
 
 
 @functools.cache
@@ -52,6 +57,18 @@ def launch(
         return
     threads = threads or variant.threads
     shared_bytes = variant.shared_bytes * threads // variant.threads
-    # What Inductor and Triton call; torch.cuda.current_stream takes as long as the launch.
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    load(variant, device).launch(grid, threads, shared_bytes, stream, pack(fields), *tensor_maps)
+    prepared = load(variant, device).prepare(grid, threads, shared_bytes, pack(fields), *tensor_maps)
+    prepared()
+    if (record := _record.get()) is not None:
+        record[0].append(prepared)
+        record[1].extend(fields)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Record]:
+    record: Record = [], []
+    token = _record.set(record)
+    try:
+        yield record
+    finally:
+        _record.reset(token)

@@ -6,6 +6,8 @@ from typing import ParamSpec
 
 import torch
 
+from .replay import replayed
+
 P = ParamSpec("P")
 
 
@@ -24,3 +26,8 @@ def kernel_op(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]
         return call
 
     return register
+
+
+def launch_op(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """A `kernel_op` that only launches kernels of ours."""
+    return lambda function: kernel_op(*outputs)(replayed(function))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..cards import card_of
-from ..jit import Variant, kernel_op, launch
+from ..jit import Variant, launch, launch_op
 from ..jit.driver import tensor_map
 from ..jit.launcher import Field
 from ..tensors import ceil_div, vectorizable
@@ -39,7 +39,7 @@ def variant(
     return Variant.of("gemm_mma", dtype, rows * columns // 128, shared_bytes, **epilogue, **MMA_TILES[tile]._asdict())
 
 
-@kernel_op("out")
+@launch_op("out")
 def gemm(
     tile: str,
     codes: Tensor,

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..jit import Variant, kernel_op, launch
+from ..jit import Variant, launch, launch_op
 from ..jit.launcher import Field
 from ..tensors import ceil_div, vectorizable
 from .operands import ACTIVATIONS, GROUP, Quantized, Rows
@@ -45,7 +45,7 @@ def quantize(rows: Rows) -> Quantized:
     return codes, scales
 
 
-@kernel_op("codes", "scales")
+@launch_op("codes", "scales")
 def _quantize(
     x: Tensor,
     codes: Tensor,

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,3 +120,20 @@ def test_a_launch_takes_the_context_and_the_stream_of_its_own_device(cache, monk
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 200 + index)
     jit.launch(quantize.variant(torch.float16), torch.device("cuda", 1), (1,), [0])
     assert (launches, stack) == ([(101, None), (101, 201)], [100])
+
+
+def test_a_launcher_runs_again_only_for_new_addresses_shapes_or_copies(monkeypatch):
+    worked_out, launched = [], []
+    function = SimpleNamespace(prepare=lambda grid, *_: lambda: launched.append(grid))
+    monkeypatch.setattr(jit.launcher, "load", lambda *_: function)
+
+    @jit.replay.replayed
+    def launcher(x):
+        worked_out.append(x.shape)
+        jit.launch(quantize.variant(torch.float16), x.device, x.shape, [x.contiguous()])
+
+    x = torch.zeros(2, 3)
+    for each in (x, x, x[:1], x, x.T, x.T):
+        launcher(each)
+    assert launched == [(2, 3), (2, 3), (1, 3), (2, 3), (3, 2), (3, 2)]
+    assert worked_out == [(2, 3), (1, 3), (3, 2), (3, 2)]

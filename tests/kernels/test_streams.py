@@ -63,3 +63,14 @@ def test_torch_compile_makes_one_graph(backend):
     run, x, _ = small_block(backend)
     torch.compiler.reset()
     assert torch.equal(torch.compile(run, fullgraph=True, backend="aot_eager")(x), run(x))
+
+
+def test_a_launch_is_replayed_on_new_numbers_but_never_on_a_copy_that_is_gone(backend):
+    run, x, other = small_block(backend)
+    misaligned = x.new_empty(x.numel() + 1)[1:].view(x.shape)
+    expected = [run(each).cpu() for each in (x, other)]
+    for buffer in (torch.empty_like(x), misaligned):
+        for _ in range(2):
+            assert all(
+                torch.equal(run(buffer.copy_(each)).cpu(), one) for each, one in zip((x, other), expected, strict=True)
+            )
