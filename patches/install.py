@@ -180,8 +180,9 @@ def around_prediction(executor: Any, model: Module, *args: Any, **kwargs: Any) -
     _conds, _x, sigma, options, *_ = args
     models = {model, *(clone.model for clone in options.get("multigpu_clones", {}).values())}
     guards = [vars(each)[_ATTRIBUTE].guard for each in models if _ATTRIBUTE in vars(each)]
-    sigmas = options.get("transformer_options", {}).get("sample_sigmas", sigma[:1])
-    step = int((sigmas[1:].to(sigma.device) >= sigma.max()).sum())
+    sigmas = options.get("transformer_options", {}).get("sample_sigmas", sigma[:1]).tolist()
+    now = max(sigma.flatten().tolist())
+    step = sum(later >= now for later in sigmas[1:])
     for guard in guards:
         guard.begin_step(step, len(sigmas) - 1)
     predictions = predict()

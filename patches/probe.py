@@ -9,7 +9,7 @@ from typing import Any
 
 import comfy.ops
 import torch
-from comfy.ldm.modules.attention import attention_pytorch
+from comfy.ldm.modules.attention import attention_basic
 from torch import Tensor, nn
 
 from .family import Family, Noise
@@ -34,9 +34,9 @@ def mismatched_forwards(
         operations = comfy.ops.mixed_precision_ops({}, run.dtype)
         specimen, arguments = family.specimen(block, noise, operations=operations, device=device, dtype=run.dtype)
         _fill(specimen, noise)
-        # Both sides use PyTorch's attention, as the host may have been started with an inexact one.
-        exact = replace(run, attention_backend="exact", host_attention=attention_pytorch)
-        arguments["transformer_options"] = {SLOT: lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
+        # Both sides use the plainest attention: the host's usual one may be inexact, and cuDNN is slow to start.
+        exact = replace(run, attention_backend="exact", host_attention=attention_basic)
+        arguments["transformer_options"] = {SLOT: lambda _, *args, **kwargs: attention_basic(*args, **kwargs)}
         forwards = family.block_forwards(network, specimen, exact)
         calls = _host_calls(specimen, arguments, [forward.module for forward in forwards])
         return {type(forward) for forward in forwards if not _agrees(forward, *calls[forward.module])}
@@ -72,6 +72,6 @@ def _host_calls(specimen: Module, arguments: dict[str, Any], modules: list[Modul
 def _agrees(forward: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Tensor) -> bool:
     x, *rest = args
     kwargs = {name: value for name, value in kwargs.items() if name != "transformer_options"}
-    error = (forward(x.clone(), *rest, **kwargs).float() - expected.float()).norm()
+    found, expected, x = (each.cpu().float() for each in (forward(x.clone(), *rest, **kwargs), expected, x))
     # A block passes its input on, which would hide an error in what it adds.
-    return bool(error <= _TOLERANCE * torch.minimum(expected.float().norm(), (expected.float() - x.float()).norm()))
+    return bool((found - expected).norm() <= _TOLERANCE * torch.minimum(expected.norm(), (expected - x).norm()))
