@@ -66,6 +66,7 @@ def main() -> int:
     names = sorted({name for stacks in STACKS.values() for name in stacks})
     parser.add_argument("--stacks", nargs="+", choices=names, help="instead of each case's own choice")
     parser.add_argument("--rounds", type=int, default=1, help="go through the stacks of a standard case this often")
+    parser.add_argument("--steps", type=int, default=standard.STEPS, help="of a standard case; more steady its times")
     options = parser.parse_args()
     if absent := [str(path) for path in options.peers if not path.exists()]:
         parser.error(f"--peers: no such path: {', '.join(absent)}")

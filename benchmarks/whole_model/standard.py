@@ -53,7 +53,7 @@ def compare(bench: Bench, workload: Workload, loras: int = 0, without_loras: str
             model = bench.host.node("LoraLoaderModelOnly", model, lora_name=file)
         model, forwards = metered(stack.apply(bench.host, model))
         update = BlockUpdate()
-        sample = bench.sample(workload, update.watching(model), STEPS)
+        sample = bench.sample(workload, update.watching(model), bench.report.options.steps)
         figures = bench.cost(name, forwards[1:], workload.blocks)
         if plain_ms := bench.report.find(without_loras, name).get("ms"):
             figures["of_time_without"] = figures["ms"] / plain_ms
