@@ -10,7 +10,7 @@ from ..report import Figures
 from .bench import Bench
 from .probes import BlockUpdate
 from .stacks import Stack
-from .standard import STEPS, Reference
+from .standard import Reference
 from .workloads import Workload
 
 STACKS = ("stock", "sage", "sage-chunks", "sage-fp8", "sage-fp8-chunks", "thyme")
@@ -38,7 +38,8 @@ def compare(bench: Bench, workload: Workload) -> None:
         forwards: list[Forward] = []
         # The sampler passes only the arguments that the forward's signature names.
         network.forward = functools.wraps(network.forward)(functools.partial(record_forward, forwards, network.forward))
-        sample = wrapper.sample(model, workload.size, workload.text, steps=STEPS, force_offload=False, **stack.sampler)
+        steps = bench.report.options.steps
+        sample = wrapper.sample(model, workload.size, workload.text, steps=steps, force_offload=False, **stack.sampler)
         return bench.cost(name, forwards[1:], workload.blocks) | reference.errors(name, sample, update.rows)
 
     bench.each_stack("wrapper", STACKS, row)
