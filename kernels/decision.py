@@ -93,7 +93,9 @@ class Contest:
 
     def _worth_a_notice(self, chosen: Backend) -> list[Backend]:
         """Those that failed their trial, and those that stand before the first that can run."""
-        ahead = list(takewhile(lambda each: each.name in self.barred and not each.plain, self.candidates))
+        ahead = list(
+            takewhile(lambda each: each.name in self.barred and not (each.plain and each.automatic), self.candidates)
+        )
         # A backend that was never meant for this card is no fallback, unless none was.
         meant = [each for each in ahead if not each.support.rules_out_card(self.card)]
         barred = [each for each in self.candidates if each.name in self.barred and each.name in self.verdicts]

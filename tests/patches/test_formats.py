@@ -44,6 +44,13 @@ def card_with_kernels(monkeypatch):
     """A function after which the host multiplies in a checkpoint's own format, or dequantises it, on any device."""
     import comfy.model_management
 
+    def absent(*_, **__):
+        raise RuntimeError("no such kernel")
+
+    if not GPU:  # on this error kitchen multiplies the same codes dequantised; a newer PyTorch raises another
+        for form in ("mxfp8", "nvfp4"):
+            monkeypatch.setattr(f"comfy_kitchen.scaled_mm_{form}", absent)
+
     def choose(present):
         for form in ("fp8", "mxfp8", "nvfp4"):
             monkeypatch.setattr(comfy.model_management, f"supports_{form}_compute", lambda device=None: present)
