@@ -107,7 +107,8 @@ class _Examiner:
         except (Exception, SystemExit) as failure:
             launched = self.standing.pop(name, None)
             if re.search("OutOfMemory|out of memory|ALLOC_FAILED", summary(failure)):
-                self._judge(name, Verdict(NO_ROOM, failed=True, lasting=False))
+                # Without a fused kernel, PyTorch's attention fits on no card. On a full one, the others fail too.
+                self._judge(name, Verdict(NO_ROOM, failed=True, lasting=bool(launched and launched.plain)))
             else:
                 cause = str(failure) if isinstance(failure, KernelError) else f"it raised {summary(failure)}"
                 self._judge(name, Verdict(f"{cause}; {launched.cure}" if launched else cause, failed=True))

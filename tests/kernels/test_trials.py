@@ -111,6 +111,18 @@ def test_a_full_card_is_not_held_against_a_backend_later(in_a_new_process):
     assert decision.fallback is None
 
 
+def test_exact_attention_that_fits_no_card_does_not_repeat_the_trial(in_a_new_process, monkeypatch):
+    def attend(self, q, *rest, attend=ExactAttention.attend):
+        if q.dtype == torch.bfloat16:  # not the float32 that it is checked against
+            raise torch.OutOfMemoryError
+        return attend(self, q, *rest)
+
+    monkeypatch.setattr(ExactAttention, "attend", attend)
+    decision, _ = in_a_new_process()
+    assert (decision.chosen, decision.fallback) == ("quantizing", None)
+    assert in_a_new_process() == (decision, False)
+
+
 def test_nothing_runs_unchecked_where_no_child_starts(fresh_trials, dispatcher_of, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
     decision = dispatcher_of(Whole()).decide("auto", CALL)
