@@ -29,8 +29,9 @@ def _dequantized(weight: Int8Weight, dtype: torch.dtype) -> Tensor:
     """The codes and the rotation's entries are exact in any dtype, so the scales come last."""
     codes = weight.codes
     matrix = rotation.__wrapped__ if torch.compiler.is_compiling() else rotation
-    rotated = codes.to(dtype).reshape(-1, GROUP) @ matrix(codes.device, dtype)
-    return rotated.view(codes.shape).mul_(weight.scales)
+    working = torch.float32 if codes.is_cpu else dtype  # a CPU takes a hundred times as long over this in 16 bits
+    rotated = codes.to(working).reshape(-1, GROUP) @ matrix(codes.device, working)
+    return rotated.view(codes.shape).mul_(weight.scales).to(dtype)
 
 
 @functools.cache
