@@ -17,7 +17,7 @@ from torch import Tensor
 
 from comfy_thyme.kernels import PreparedKV, attention
 from comfy_thyme.kernels.attention.backend import AttentionBackend, Sample, sample_positions
-from comfy_thyme.kernels.attention.entry import Entry
+from comfy_thyme.kernels.attention.entry import Entry, rope_table
 from harness.compare import relative_error
 from harness.measure import DEVICE, GPU
 
@@ -39,7 +39,7 @@ class Projection:
         h3 = family == "h3"
         weight = 1 + 0.1 * gaussian(*((HEAD_SIZE,) if h3 else (heads, HEAD_SIZE)), dtype=dtype, seed=1)
         angles = 10 * gaussian(1, tokens, 48 if h3 else 64, dtype=torch.float32, seed=2)
-        rope = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+        rope = rope_table(angles)
         self.entry = Entry(weight, rope=rope.to(dtype) if h3 else rope, split_half=h3)
         sampled = sample_positions(tokens)
         q, k = (self._entry_of(sampled).apply(x[:, sampled]) for x in (self.q, self.k))

@@ -18,18 +18,19 @@ from .replacement import Replacement
 from .run import Run
 from .settings import Module
 
-_TOLERANCE = 0.04  # BF16's rounding alone gives about 0.01
+TOLERANCE = 0.04  # BF16's rounding alone gives about 0.01
+
+
+def seeded_noise(device: torch.device, dtype: torch.dtype) -> Noise:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
 
 
 def mismatched_forwards(
     family: Family, network: Module, block: Module, run: Run, device: torch.device
 ) -> set[type[Replacement]] | None:
     """The kinds of forward that differ from the host's, or None if they cannot be compared."""
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, run.dtype)
-
+    noise = seeded_noise(device, run.dtype)
     try:
         operations = comfy.ops.mixed_precision_ops({}, run.dtype)
         specimen, arguments = family.specimen(block, noise, operations=operations, device=device, dtype=run.dtype)
@@ -74,4 +75,4 @@ def _agrees(forward: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any],
     kwargs = {name: value for name, value in kwargs.items() if name != "transformer_options"}
     found, expected, x = (each.cpu().float() for each in (forward(x.clone(), *rest, **kwargs), expected, x))
     # A block passes its input on, which would hide an error in what it adds.
-    return bool((found - expected).norm() <= _TOLERANCE * torch.minimum(expected.norm(), (expected - x).norm()))
+    return bool((found - expected).norm() <= TOLERANCE * torch.minimum(expected.norm(), (expected - x).norm()))

@@ -8,6 +8,7 @@ from comfy.ldm.wan import ar_model as causal_host
 from comfy.ldm.wan import model as host
 from torch import Tensor, nn
 
+from ..kernels.attention.entry import rope_table
 from . import wan_cross_attention, wan_outer
 from .branch import Branch
 from .family import Family, Noise
@@ -187,7 +188,7 @@ class Wan(Family):
         return specimen, {
             "x": noise(1, tokens, width),
             "e": noise(1, 3, 6, width) / 2,
-            "freqs": torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2)),
+            "freqs": rope_table(angles),
             "context": noise(1, 9, width),
             "context_img_len": 4,
         }

@@ -40,3 +40,8 @@ class Entry(NamedTuple):
 
 
 NO_ENTRY = Entry()
+
+
+def rope_table(angles: Tensor) -> Tensor:
+    """The [..., 2, 2] matrix that turns a pair by each angle."""
+    return torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))

@@ -11,7 +11,7 @@ from ..jit import Variant
 from ..trials.exam import Check, Exam, Size
 from . import entry_kernel, statistics
 from .backend import ACCURATE, STREAMED, WHOLE, AttentionBackend, Sample, precision_of, sample_positions
-from .entry import NO_ENTRY, Entry
+from .entry import NO_ENTRY, Entry, rope_table
 from .exact import ExactAttention
 from .thyme import THYME_BACKENDS
 
@@ -45,7 +45,7 @@ class AttentionExam(Exam):
 
     def checks(self) -> Iterator[Check]:
         ordinary, loud = _BOUNDS[precision_of(self.call)]
-        q, k, v = map(_among_nans, self._qkv(193, 321, heads=4, key_heads=2, batch=2))
+        q, k, v = map(among_nans, self._qkv(193, 321, heads=4, key_heads=2, batch=2))
         yield self._check("ragged views with grouped heads", self._whole, q, k, v, ordinary)
         yield self._check("keys written a range at a time", self._prepared, q, k, v, ordinary)
         q, k, v = self._qkv(130, 2700)
@@ -77,7 +77,7 @@ class AttentionExam(Exam):
 
     def _entries(self, tokens: int, heads: int) -> dict[str, Entry]:
         angles = torch.arange(tokens * 64, device=self.call.device).view(1, tokens, 64).float()
-        rope = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+        rope = rope_table(angles)
         return {
             "H3": Entry(1 + self.noise(128) / 8, 1e-5, rope[:, :, :48].to(self.call.dtype), split_half=True),
             "Wan": Entry(1 + self.noise(heads, 128) / 8, 1e-6, rope),
@@ -138,6 +138,6 @@ def _chunks(x: Tensor) -> list[slice]:
     return [slice(start, start + _CHUNK_TOKENS) for start in range(0, x.shape[1], _CHUNK_TOKENS)]
 
 
-def _among_nans(x: Tensor) -> Tensor:
+def among_nans(x: Tensor) -> Tensor:
     buffer = x.new_full((x.shape[0], x.shape[1] + 256, x.shape[2] + 1, x.shape[3]), torch.nan)
     return buffer[:, 128:-128, :-1].copy_(x)

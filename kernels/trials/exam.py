@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +29,10 @@ class Check(NamedTuple):
 class Exam(ABC):
     call: Call  # what all the calls that it speaks for have in common
     ladder: Ladder
-    generator: torch.Generator = field(default_factory=torch.Generator, init=False, compare=False, repr=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.call, self.ladder)
+    @cached_property
+    def generator(self) -> torch.Generator:
+        return torch.Generator()
 
     def noise(self, *shape: int) -> Tensor:
         """The same on every card."""

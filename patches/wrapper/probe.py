@@ -4,29 +4,26 @@ import logging
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from ...kernels.attention.entry import rope_table
 from ..family import Noise
+from ..probe import TOLERANCE, seeded_noise
 from ..run import Run
 from ..settings import Module
 from .block import CROSS_KINDS, FusedBlock, plain_class
 from .self_attention import host_attention
 
-_TOLERANCE = 0.04  # BF16's rounding alone gives about 0.01
 _TOKENS, _WIDTH, _HEADS = 23, 256, 2
 
 
 @torch.no_grad()
 def agrees(block: Module, run: Run, device: torch.device) -> bool:
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, run.dtype)
-
+    noise = seeded_noise(device, run.dtype)
     x, angles = noise(1, _TOKENS, _WIDTH), noise(1, _TOKENS, 1, _WIDTH // _HEADS // 2).float()
     call = {
         "e": noise(1, 6, _WIDTH) / 2,
-        "freqs": torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2)),
+        "freqs": rope_table(angles),
         "context": noise(1, 9, _WIDTH),
         "clip_embed": noise(1, 4, _WIDTH),
     }
@@ -41,7 +38,7 @@ def agrees(block: Module, run: Run, device: torch.device) -> bool:
     except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
         logging.getLogger("thyme").debug("Thyme cannot compare its block with WanVideoWrapper's", exc_info=True)
         return False
-    return bool((result - expected).norm() <= _TOLERANCE * (expected - x).norm())
+    return bool((result - expected).norm() <= TOLERANCE * (expected - x).norm())
 
 
 def _fill(specimen: Module, noise: Noise) -> None:

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfy_thyme.kernels import attend, attend_prepared, notices, prepare_kv
+from comfy_thyme.kernels.attention.exam import among_nans
 from harness.compare import relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]
@@ -47,11 +48,6 @@ def exact(q, k, v, scale=None, mask=None, causal=False):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).transpose(1, 2)
-
-
-def among_nans(x):
-    buffer = x.new_full((x.shape[0], x.shape[1] + 256, x.shape[2] + 1, x.shape[3]), torch.nan)
-    return buffer[:, 128:-128, :-1].copy_(x)
 
 
 @pytest.mark.parametrize("mode", MODES)

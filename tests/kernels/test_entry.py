@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from comfy_thyme.kernels import attention
 from comfy_thyme.kernels.attention import entry_kernel, statistics
 from comfy_thyme.kernels.attention.backend import Sample
-from comfy_thyme.kernels.attention.entry import NO_ENTRY, Entry
+from comfy_thyme.kernels.attention.entry import NO_ENTRY, Entry, rope_table
 from harness.compare import relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]
@@ -21,7 +21,7 @@ def projection_and_entry(model, tokens, dtype, device, batch=1, heads=3):
         return torch.randn(shape, generator=generator, device=device)
 
     angles = gaussian(batch, tokens, 48 if model == "h3" else 64) * 3
-    rope = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+    rope = rope_table(angles)
     if model == "h3":
         entry = Entry((1 + gaussian(128) / 8).to(dtype), 1e-5, rope.to(dtype), split_half=True)
     else:

@@ -12,7 +12,7 @@ import torch
 
 from comfy_thyme.kernels import BackendUnavailableError, attend, attend_prepared, attention, notices, prepare_kv
 from comfy_thyme.kernels import dispatch as dispatching
-from comfy_thyme.kernels.attention.entry import Entry
+from comfy_thyme.kernels.attention.entry import Entry, rope_table
 from comfy_thyme.kernels.attention.sage import archs, compiled, installed, launching
 from comfy_thyme.kernels.backend import HALF_DTYPES
 from comfy_thyme.kernels.cards import Card, card_of
@@ -336,7 +336,7 @@ def test_prepared_keys_are_quantised_once(pretend, arch):
 def test_the_norm_and_rope_are_applied_on_the_way_in(sage):
     q, k, v = inputs(sage.device, 300, 300)
     angles = torch.rand(1, 300, 48, device=sage.device) * 6
-    rope = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+    rope = rope_table(angles)
     entry = Entry(torch.rand(128, device=sage.device).bfloat16() + 0.5, 1e-6, rope, split_half=True)
     backend = attention.choose_for(q, k, sage.backend, "fast")
     found = backend.attend_entered(q * 5, k * 5, v, entry, entry, 128**-0.5, "fast")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfy_thyme.kernels.attention.entry import Entry
+from comfy_thyme.kernels.attention.entry import Entry, rope_table
 from comfy_thyme.kernels.attention.entry_kernel import sage_quantize
 from comfy_thyme.kernels.attention.sage import installed
 from comfy_thyme.kernels.attention.sage.archs import LOOPS
@@ -24,7 +24,7 @@ def test_codes_and_scales_are_bit_identical(tokens, loop, dtype):
     weights = (torch.rand(2, DIM, device="cuda") + 0.5).to(dtype)
     mean = torch.randn(1, HEADS, DIM, dtype=dtype, device="cuda") / 4
     angles = torch.rand(1, tokens, TURNED // 2, device="cuda") * 6
-    rope = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2)).to(dtype)
+    rope = rope_table(angles).to(dtype)
 
     q, k, _ = fused.unbind(2)
     q_entry, k_entry = (Entry(weight, EPS, rope, split_half=True) for weight in weights)

@@ -12,8 +12,8 @@ import torch
 
 from harness import models
 from harness.measure import GPU
+from harness.wiring import Wiring
 
-BACKEND = "thyme" if GPU else "reference"  # on such short sequences, `auto` would choose others
 FLOAT32_LAYERS = re.compile(r"patch_|time_embedder|inv_freq|(video|audio)_out")
 FORWARDS = {
     "block": [("wan", "BlockForward"), ("h3", "BlockForward")],
@@ -23,7 +23,7 @@ FORWARDS = {
 }
 
 
-class Thyme:
+class Thyme(Wiring):
     """The nodes as a user wires them, and small models that tests share."""
 
     # 320 tokens of Wan and 300 of H3: three chunks of 128, the last one ragged.
@@ -50,18 +50,6 @@ class Thyme:
     def load(self, family, form="plain"):
         state = self.state(family)
         return self.host.load(next(self._names), models.int8_convrot(state) if form == "int8" else state)
-
-    def select(self, model, attention=BACKEND):
-        return self.host.node("ThymeBackendSelector", model, attention=attention, linear=BACKEND)
-
-    def attention(self, model, backend=BACKEND, **inputs):
-        return self.host.node("ThymeSagePatch", self.select(model, backend), **inputs)
-
-    def linears(self, model, **inputs):
-        return self.host.node("ThymeConvRotPatch", self.select(model), **inputs)
-
-    def both(self, model, backend=BACKEND, keep_exact="", **inputs):
-        return self.attention(self.linears(model, keep_exact=keep_exact), backend, **inputs)
 
     def unguarded(self, model):
         return self.attention(self.linears(model, error_budget=0), error_budget=0)

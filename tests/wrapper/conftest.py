@@ -7,14 +7,13 @@ import pytest
 import torch
 
 from harness import models
-from harness.measure import GPU
+from harness.wiring import Wiring
 from harness.wrapper import SMALL_BLOCKS, SMALL_WIDTH, VARIABLE, WrapperNodes, checkout
 
-BACKEND = "thyme" if GPU else "reference"
 BLOCKS = 2  # only the first few are kept, to save time
 
 
-class Wrapper(WrapperNodes):
+class Wrapper(Wiring, WrapperNodes):
     """The wrapper's nodes and ours, as a user wires them."""
 
     def __init__(self, host):
@@ -52,18 +51,6 @@ class Wrapper(WrapperNodes):
 
     def with_lora(self, model, lora):
         return self.node("WanVideoSetLoRAs", model=model, lora=lora)
-
-    def select(self, model, attention=BACKEND):
-        return self.host.node("ThymeBackendSelector", model, attention=attention, linear=BACKEND)
-
-    def attention(self, model, backend=BACKEND, **inputs):
-        return self.host.node("ThymeSagePatch", self.select(model, backend), **inputs)
-
-    def linears(self, model, **inputs):
-        return self.host.node("ThymeConvRotPatch", self.select(model), **inputs)
-
-    def both(self, model, **inputs):
-        return self.attention(self.linears(model, **inputs))
 
 
 def _is_kept(name):
