@@ -50,32 +50,36 @@ struct Column {
   DEVICE float2 terms() const { return {scale, ELEMENT::unpack(bias).x}; }
 };
 
+// The residual and the gate for a lane's two rows of one vector.
+struct Addends {
+  uint4 residual[2], gate[2];
+};
+
 // One lane's share of a warp's 16 rows by 8 * TILES columns. Past the edges it reads the nearest row or columns.
+// It is stored by vectors: 32 columns, of which a lane writes eight.
 template <int TILES>
 struct Epilogue {
   static constexpr int VECTORS = TILES / 4;
-  const GemmArgs& g;
+  const GemmArgs* g;
   int first_row, first_column, gate_rows[2] = {};
   float row_scales[2];
 
-  DEVICE Epilogue(const GemmArgs& g, int warp_row, int warp_column)
-      : g(g), first_row(warp_row + threadIdx.x % 32 / 4), first_column(warp_column + threadIdx.x % 4 * 8) {
+  DEVICE Epilogue(const GemmArgs& args, int warp_row, int warp_column)
+      : g(&args), first_row(warp_row + threadIdx.x % 32 / 4), first_column(warp_column + threadIdx.x % 4 * 8) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      row_scales[r] = __ldg(g.row_scales + row(r));
-      if (GATE && g.gate_index) gate_rows[r] = __ldg(g.gate_index + row(r));
+      row_scales[r] = __ldg(g->row_scales + row(r));
+      if (GATE && g->gate_index) gate_rows[r] = __ldg(g->gate_index + row(r));
     }
   }
 
-  DEVICE int row(int r) const { return min(first_row + 8 * r, int(g.rows) - 1); }
-  DEVICE int column(int vector) const { return min(first_column + 32 * vector, int(g.columns) - 8); }
+  DEVICE int row(int r) const { return min(first_row + 8 * r, int(g->rows) - 1); }
+  DEVICE int column(int offset) const { return min(first_column + offset, int(g->columns) - 8); }
 
   // Each lane of a quad takes one 128-byte line of a row.
   DEVICE void prefetch_residual() const {
-    if constexpr (RESIDUAL) {
-      const int line = min(first_column + int(threadIdx.x % 4) * 56, int(g.columns) - 8);
-      if (threadIdx.x % 4 * 8 < TILES)
-        UNROLL for (int r = 0; r < 2; ++r) prefetch_to_l2(g.residual + row(r) * g.residual_stride + line);
-    }
+    if (RESIDUAL && threadIdx.x % 4 * 8 < TILES)
+      UNROLL for (int r = 0; r < 2; ++r)
+        prefetch_to_l2(g->residual + row(r) * g->residual_stride + column(threadIdx.x % 4 * 56));
   }
 
   DEVICE void dequantize(u32 (&sums)[4 * TILES], const float2* columns) const {
@@ -88,35 +92,45 @@ struct Epilogue {
     }
   }
 
-  DEVICE void store(const u32 (&sums)[4 * TILES]) const {
-    // The stores come last: the output may be the residual, so no load could be moved ahead of one.
-    uint4 y[2][VECTORS];
+  static DEVICE void round(const u32 (&sums)[4 * TILES], u32 (&pairs)[2 * TILES]) {
+    UNROLL for (int i = 0; i < 2 * TILES; ++i)
+      pairs[i] = ELEMENT::pack(__uint_as_float(sums[2 * i]), __uint_as_float(sums[2 * i + 1]));
+  }
+
+  // The output may be the residual, so the compiler moves none of these loads ahead of a store.
+  DEVICE Addends load(int vector) const {
+    const u32 ones = ELEMENT::pack(1.f, 1.f);
+    const int at = column(32 * vector);
+    Addends addends = {};
     UNROLL for (int r = 0; r < 2; ++r) {
-      UNROLL for (int v = 0; v < VECTORS; ++v) {
-        u32 words[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const u32* pair = sums + 16 * v + 4 * i + 2 * r;
-          words[i] = ELEMENT::pack(__uint_as_float(pair[0]), __uint_as_float(pair[1]));
-        }
-        y[r][v] = quad_transpose(words);
-        if constexpr (RESIDUAL) y[r][v] = with_residual(y[r][v], r, v);
-      }
+      if (RESIDUAL) addends.residual[r] = *reinterpret_cast<const uint4*>(g->residual + row(r) * g->residual_stride + at);
+      addends.gate[r] = GATE ? load16(g->gate + gate_rows[r] * g->gate_stride + at) : uint4{ones, ones, ones, ones};
     }
+    return addends;
+  }
+
+  // `pairs` are the vector's eight.
+  DEVICE void store(int vector, const u32* pairs, const Addends& addends) const {
     UNROLL for (int r = 0; r < 2; ++r) {
-      u16* out = g.out + (first_row + 8 * r) * g.out_stride + first_column;
-      const int room = first_row + 8 * r < int(g.rows) ? int(g.columns) - first_column : 0;
-      UNROLL for (int v = 0; v < VECTORS; ++v)
-        if (32 * v < room) *reinterpret_cast<uint4*>(out + 32 * v) = y[r][v];
+      u32 words[4] = {pairs[r], pairs[2 + r], pairs[4 + r], pairs[6 + r]};
+      uint4 y = quad_transpose(words);
+      if constexpr (RESIDUAL) {
+        const uint4 x = addends.residual[r], gate = addends.gate[r];
+        y = {pair_fma(y.x, gate.x, x.x), pair_fma(y.y, gate.y, x.y), pair_fma(y.z, gate.z, x.z),
+             pair_fma(y.w, gate.w, x.w)};
+      }
+      const int row = first_row + 8 * r, column = first_column + 32 * vector;
+      if (row < int(g->rows) && column < int(g->columns))
+        *reinterpret_cast<uint4*>(g->out + row * g->out_stride + column) = y;
     }
   }
 
-  DEVICE uint4 with_residual(uint4 y, int r, int vector) const {
-    const u32 ones = ELEMENT::pack(1.f, 1.f);
-    const uint4 x = *reinterpret_cast<const uint4*>(g.residual + row(r) * g.residual_stride + column(vector));
-    uint4 gate = {ones, ones, ones, ones};
-    if constexpr (GATE) gate = load16(g.gate + gate_rows[r] * g.gate_stride + column(vector));
-    return {pair_fma(y.x, gate.x, x.x), pair_fma(y.y, gate.y, x.y), pair_fma(y.z, gate.z, x.z),
-            pair_fma(y.w, gate.w, x.w)};
+  DEVICE void store(const u32 (&sums)[4 * TILES]) const {
+    u32 pairs[2 * TILES];
+    Addends addends[VECTORS];
+    round(sums, pairs);
+    UNROLL for (int v = 0; v < VECTORS; ++v) addends[v] = load(v);
+    UNROLL for (int v = 0; v < VECTORS; ++v) store(v, pairs + 8 * v, addends[v]);
   }
 
   static DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {

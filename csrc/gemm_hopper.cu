@@ -1,8 +1,8 @@
 // The INT8 GEMM for Hopper; gemm_epilogue.cuh has the formula.
 //
-// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA, and runs ahead into
-// the next tile during an epilogue; two warpgroups multiply 64 rows each. The two blocks of a cluster sit one above the
-// other, and each fetches half of their shared B tile for both, which takes a third off the traffic from L2.
+// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA; two warpgroups multiply
+// 64 rows each, and meanwhile store the tile before. The two blocks of a cluster sit one above the other, and each
+// fetches half of their shared B tile for both, which takes a third off the traffic from L2.
 #include "gemm_epilogue.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
@@ -32,10 +32,45 @@ DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const TensorMap& a, const T
   }
 }
 
+using TileEpilogue = Epilogue<TILE_COLUMNS / 8>;
+
+// A finished tile waits in registers, and leaves a vector at each stage of the next one's product. The tensor cores
+// would otherwise stand still while every block of the card reads its residual and writes its output at once.
+struct Outbox {
+  TileEpilogue epilogue;
+  u32 pairs[TILE_COLUMNS / 4];
+  Addends addends;
+
+  DEVICE Outbox(const GemmArgs& g) : epilogue(g, g.rows, 0) {}  // past the edge, so that nothing is stored
+
+  DEVICE void take(const TileEpilogue& finished, const u32 (&sums)[128]) {
+    epilogue = finished;
+    TileEpilogue::round(sums, pairs);
+  }
+
+  // Its loads are a step ahead of its stores.
+  static constexpr int STEPS = TileEpilogue::VECTORS + 1;
+  DEVICE void send(int step) {
+    if (step > 0) epilogue.store(step - 1, pairs + 8 * (step - 1), addends);
+    if (step < TileEpilogue::VECTORS) addends = epilogue.load(step);
+  }
+};
+
+// A warpgroup's way through the stages of one product.
 template <bool CODES>
-DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, u32 group, int depth, u32 (&sums)[128]) {
+struct Product {
+  Shared& shared;
+  Cursor<STAGES>& at;
+  u32 (&sums)[128];
+  const u32 group;
+  const int depth;
+  int byte = 0;
   Cursor<STAGES> previous;
-  _Pragma("unroll 1") for (int byte = 0; byte < depth; byte += DEPTH, previous = at, at.advance()) {
+
+  DEVICE bool has_more() const { return byte < depth; }
+
+  // Leaves the tensor cores working on the stage.
+  DEVICE void take_stage() {
     const Stage& stage = shared.stages[at.stage];
     const u32 a_tile = tile_address(stage.a + group * 64 * DEPTH), b_tile = tile_address(stage.b);
     shared.ring.wait_full(at);
@@ -43,17 +78,25 @@ DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, u32 group, int depth, u
     wgmma_begin();
     UNROLL for (int step = 0; step < DEPTH / 32; ++step) {
       const u64 a = tile_descriptor<DEPTH>(a_tile, step), b = tile_descriptor<DEPTH>(b_tile, step);
-      if constexpr (CODES) wgmma_s8<TILE_COLUMNS>(sums, a, b, true);
+      if constexpr (CODES) wgmma_s8<TILE_COLUMNS>(sums, a, b, step || byte);
       else wgmma_16bit<ELEMENT>(sums, a, b, true);
     }
     wgmma_commit();
     wgmma_wait<1>();
     if (byte) shared.ring.release(previous);
+    byte += DEPTH, previous = at, at.advance();
   }
-  wgmma_wait<0>();
-  pin(sums);
-  shared.ring.release(previous);
-}
+
+  DEVICE void take_the_rest() {
+    _Pragma("unroll 1") while (has_more()) take_stage();
+  }
+
+  DEVICE void finish() {
+    wgmma_wait<0>();
+    pin(sums);
+    shared.ring.release(previous);
+  }
+};
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
     gemm_hopper(const __grid_constant__ GemmArgs g, const __grid_constant__ TensorMap a,
@@ -86,20 +129,32 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     const u32 group = warp / 4, thread = threadIdx.x % 128;
     u32 parity = 0;
+    Outbox outbox(g);
     for_each_tile([&](int row, int column) {
+      u32 sums[128];
+      Product<true> product{shared, at, sums, group, int(g.codes.depth)};
+      UNROLL for (int step = 0; step < Outbox::STEPS; ++step) {
+        if (step == 0 || product.has_more()) product.take_stage();
+        outbox.send(step);
+      }
       // These loads are not needed before the epilogue, so the product hides them.
-      const Epilogue<TILE_COLUMNS / 8> epilogue(g, row + 16 * warp, column);
+      const TileEpilogue epilogue(g, row + 16 * warp, column);
       const Column left(g, column + thread), right(g, column + 128 + thread);
+      product.take_the_rest();
       epilogue.prefetch_residual();
-      u32 sums[128] = {};
-      multiply<true>(shared, at, group, g.codes.depth, sums);
       float2* columns = shared.columns[group][parity ^= 1];
       columns[thread] = left.terms(), columns[128 + thread] = right.terms();
       named_sync(1 + group, 128);
+      product.finish();
       epilogue.dequantize(sums, columns);
-      if constexpr (LOW_RANK) multiply<false>(shared, at, group, g.low_rank.depth, sums);
-      epilogue.store(sums);
+      if constexpr (LOW_RANK) {
+        Product<false> side_branch{shared, at, sums, group, int(g.low_rank.depth)};
+        side_branch.take_the_rest();
+        side_branch.finish();
+      }
+      outbox.take(epilogue, sums);
     });
+    UNROLL for (int step = 0; step < Outbox::STEPS; ++step) outbox.send(step);
   }
   cluster_sync();  // the other block may still be releasing our stages
 }
