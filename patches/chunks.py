@@ -1,14 +1,15 @@
 """How much of a sequence is worked on at once. No choice here changes a result."""
 
+import operator
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..kernels.tensors import ceil_div
+from .waves import Tiling, best_size
 
 MIB = 1 << 20
 KEY_BLOCK = 128  # K and V are quantised in blocks of this many tokens, which no chunk may split
-QUERY_TILES = 384  # a multiple of every attention kernel's query tile
 MOST_ROWS = 16384  # larger chunks are no faster
 # The host's kernels may round differently by size, so the chunks that they get never depend on free memory.
 OUTER_ROWS = 4096  # for the embedding and the head
@@ -35,27 +36,16 @@ class Budget:
         """Whether `lowest` rules out holding 16-bit Q, K and V. It does not where they fit its least workspace."""
         return self.memory == "lowest" and 3 * stream.numel() * stream.element_size() > _WORKSPACES["lowest"][1]
 
-    def query_chunks(self, stream: Tensor, row_bytes: int, heads: int, wave: int) -> list[slice]:
-        """The split that takes the GPU the fewest waves. A wave is `wave` queries of one head, or fewer of more."""
-        tokens, rows = stream.shape[0], _rows(self.beside_keys(stream), row_bytes)
-        if tokens <= rows or rows < QUERY_TILES:
-            return split(tokens, rows)
+    def query_chunks(self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], tile: int) -> list[slice]:
+        return fastest_split(stream, _rows(self.beside_keys(stream), row_bytes), tilings, tile)
 
-        def waves(queries: int) -> int:
-            return ceil_div(ceil_div(queries, QUERY_TILES) * QUERY_TILES * heads, wave)
+    def key_chunks(self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], cached: int = 0) -> list[slice]:
+        return fastest_split(stream, _rows(self.beside_keys(stream), row_bytes), tilings, early=cached % KEY_BLOCK)
 
-        # Largest first, so that it wins a tie. Much smaller chunks would lose more in the GEMMs than they gain.
-        sizes = range(rows // QUERY_TILES * QUERY_TILES, rows // 2, -QUERY_TILES)
-        costs = [tokens // size * waves(size) + waves(tokens % size) for size in sizes]
-        return split(tokens, sizes[costs.index(min(costs))])
-
-    def key_chunks(self, stream: Tensor, row_bytes: int, cached: int = 0) -> list[slice]:
-        return even_split(stream.shape[0], _rows(self.beside_keys(stream), row_bytes), cached % KEY_BLOCK)
-
-    def chunks(self, stream: Tensor, row_bytes: int) -> list[slice]:
+    def chunks(self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...]) -> list[slice]:
         """For a pass that holds no K and V, and so has their memory too."""
         workspace = self.beside_keys(stream) + stream.numel() * stream.element_size()
-        return even_split(stream.shape[0], _rows(workspace, row_bytes))
+        return fastest_split(stream, _rows(workspace, row_bytes), tilings)
 
     def head_groups(self, stream: Tensor, heads: int, head_bytes: int) -> list[slice]:
         most = max(2 * self.beside_keys(stream) // head_bytes, 1)
@@ -67,12 +57,14 @@ def split(count: int, size: int, early: int = 0) -> list[slice]:
     return [slice(max(start, 0), min(start + size, count)) for start in range(-early, count, size)]
 
 
-def even_split(tokens: int, most: int, early: int = 0) -> list[slice]:
-    """Near-equal parts that end on key blocks, for a sequence that starts `early` tokens into one."""
+def fastest_split(
+    stream: Tensor, most: int, tilings: tuple[Tiling, ...], step: int = KEY_BLOCK, early: int = 0
+) -> list[slice]:
+    """Parts that end on multiples of `step`, for a sequence that starts `early` tokens past one."""
+    tokens = stream.shape[0]
     if tokens <= most:
         return [slice(0, tokens)]
-    parts = ceil_div(tokens + early, most)
-    return split(tokens, ceil_div(tokens + early, parts * KEY_BLOCK) * KEY_BLOCK, early)
+    return split(tokens, best_size(stream.device, operator.index(tokens + early), most, step, tilings), early)
 
 
 def _rows(workspace: int, row_bytes: int) -> int:

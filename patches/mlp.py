@@ -1,6 +1,7 @@
 """The streamed MLP: its wide activations exist a chunk at a time."""
 
 from ..kernels.linear.operands import CalledWeight, Rows
+from . import waves
 from .branch import Branch
 from .run import Run
 from .settings import Module
@@ -12,6 +13,7 @@ class Mlp:
         self.run, self.group, self.activation = run, Group(module), activation
         self.up, self.down = run.layer(up), run.layer(down)
         self.widths = (up.in_features, up.out_features, down.in_features)
+        self.tilings = (waves.of_linear(up), waves.of_linear(down))
 
     def stream(self, branches: list[Branch]) -> None:
         run, like = self.run, branches[0].source
@@ -25,5 +27,5 @@ class Mlp:
                 watch.linear(rows, up)
                 watch.linear(Rows(run.project(rows, up), self.activation), down)
             for branch in branches:
-                for part in run.budget.chunks(branch.source, row_bytes):
+                for part in run.budget.chunks(branch.source, row_bytes, self.tilings):
                     branch.write(part, Rows(run.project(branch.read(part), up), self.activation), down, run)

@@ -11,6 +11,7 @@ from ..kernels.attention.entry import NO_ENTRY, Entry
 from ..kernels.attention.exact_rows import ExactRows
 from ..kernels.attention.prepared import PreparedKV
 from ..kernels.linear.operands import Rows, Weight
+from . import waves
 from .branch import Branch
 from .kv_cache import KVCache
 from .run import Run
@@ -39,6 +40,7 @@ class SelfAttention:
         self.projections, self.output = [run.layer(layer) for layer in projections], run.layer(output)
         self.norms = [None if isinstance(norm, nn.Identity) else norm for norm in norms]
         self.heads, self.head_size, self.split_half = heads, output.in_features // heads, split_half
+        self.tilings = (waves.of_linear(projections[0], 3 // len(projections)), waves.of_linear(output))
 
     def stream(self, branches: list[Branch], rope: Tensor | None, cache: KVCache | None = None) -> None:
         """`rope` is the host's [batch or 1, tokens, 1, pairs, 2, 2]. Each sequence holds its K and V in turn."""
@@ -51,10 +53,11 @@ class SelfAttention:
                 weights = [weights[0].outputs(start, start + inner) for start in (0, inner, 2 * inner)]
             q, k, v = weights
             output = held.linear(self.output)
-            q_norm, k_norm = (self._entry(held, norm) for norm in self.norms)
+            norms = [self._weight_and_eps(held, norm) for norm in self.norms]
             for item, branch in enumerate(branches):
                 turns = None if rope is None else rope[None, item if len(rope) > 1 else 0, :, 0]
-                sequence = _Sequence(self, backend, branch, q, k, v, output, q_norm, k_norm, turns)
+                q_entry, k_entry = (Entry(*norm, turns, self.split_half) for norm in norms)
+                sequence = _Sequence(self, backend, branch, q, k, v, output, q_entry, k_entry)
                 if item == 0 and (watch := self.run.watch(like)):
                     sequence.begin_watch(watch)
                 if cache is not None:
@@ -70,13 +73,11 @@ class SelfAttention:
         """A cache keeps one backend's form, so that is chosen for the cache at its fullest."""
         return self.run.attention(stream, self.heads, self.head_size, None if cache is None else cache.capacity)
 
-    def _entry(self, held: Held, norm: Module | None) -> Entry:
+    def _weight_and_eps(self, held: Held, norm: Module | None) -> tuple[Tensor | None, float]:
         if norm is None:
-            return Entry(split_half=self.split_half)
+            return NO_ENTRY.weight, NO_ENTRY.eps
         weight, _ = held.norm(norm)
-        if len(weight) != self.head_size:
-            weight = weight.view(self.heads, self.head_size)
-        return Entry(weight, norm.eps, split_half=self.split_half)
+        return weight if len(weight) == self.head_size else weight.view(self.heads, self.head_size), norm.eps
 
 
 @dataclass
@@ -88,9 +89,8 @@ class _Sequence:
     k: Weight
     v: Weight
     output: Weight
-    q_norm: Entry
-    k_norm: Entry
-    rope: Tensor | None  # [1, tokens, pairs, 2, 2]
+    q_entry: Entry
+    k_entry: Entry
     watch: Watch | None = None
     watched_q: Tensor | None = None  # [tokens, heads, head size], where the watch checks attention
 
@@ -100,11 +100,10 @@ class _Sequence:
         for weight in (self.q, self.k, self.v):
             watch.linear(rows, weight)
         if watch.checks_attention and self.backend.name != "exact":
-            self.watched_q = self.backend.enter(self._heads(rows, self.q), self._at(self.q_norm, part))[0]
+            self.watched_q = self.backend.enter(self._heads(rows, self.q), self.q_entry.at(part))[0]
 
     def over_tokens(self, cache: KVCache | None = None, item: int = 0) -> None:
         run, source, heads = self.attention.run, self.branch.source, self.attention.heads
-        assert run.precision is not None
         cached = 0 if cache is None else cache["end"]
         if cache is None:
             kv = self._allocate(len(source))
@@ -117,14 +116,16 @@ class _Sequence:
 
         # At its fullest a chunk holds x's codes, Q, Q's codes and the output.
         row_bytes = source.shape[1] + heads * self.attention.head_size * (2 * source.element_size() + 1)
-        key_parts = run.budget.key_chunks(source, row_bytes, cached)
+        projection, output = self.attention.tilings
+        key_parts = run.budget.key_chunks(source, row_bytes, (projection, projection), cached)
         # Cached keys are no longer there to attend to exactly.
         exact = None if self.watched_q is None or cached else ExactRows(self.watched_q, kv.dim**-0.5)
         rows = self.branch.read(key_parts[0]) if len(key_parts) == 1 else None  # then it is quantised only once
         for part in key_parts:
             self._fill(kv, rows or self.branch.read(part), part, cached, exact)
-        wave, found = self.backend.query_wave(kv.device, 1, run.precision), []
-        for part in key_parts if rows else run.budget.query_chunks(source, row_bytes, heads, wave):
+        tile, found = self.backend.query_tile, []
+        tilings = projection, waves.of_attention(tile, heads, kv.dim, kv.length), output
+        for part in key_parts if rows else run.budget.query_chunks(source, row_bytes, tilings, tile):
             attended = self._attend(kv, rows or self.branch.read(part), part)
             if self.watch is not None:
                 found.append(self.watch.among(attended, part, len(source)))
@@ -139,13 +140,13 @@ class _Sequence:
     def _allocate(self, capacity: int) -> PreparedKV:
         part = sample_positions(len(self.branch.source))
         rows = self.branch.read(part)
-        k = self.backend.enter(self._heads(rows, self.k), self._at(self.k_norm, part))
-        q = self.backend.enter(self._heads(rows, self.q), self._at(self.q_norm, part))
+        k = self.backend.enter(self._heads(rows, self.k), self.k_entry.at(part))
+        q = self.backend.enter(self._heads(rows, self.q), self.q_entry.at(part))
         assert self.attention.run.precision is not None
         return self.backend.allocate(Sample(k, self._heads(rows, self.v), q), capacity, self.attention.run.precision)
 
     def _fill(self, kv: PreparedKV, rows: Rows, part: slice, cached: int, exact: ExactRows | None) -> None:
-        k, entry = self._heads(rows, self.k), self._at(self.k_norm, part)
+        k, entry = self._heads(rows, self.k), self.k_entry.at(part)
         if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
             k, entry = self.backend.enter(k, entry), NO_ENTRY
         v = self._heads(rows, self.v)
@@ -154,18 +155,16 @@ class _Sequence:
             exact.add(k[0], v[0])
 
     def _attend(self, kv: PreparedKV, rows: Rows, part: slice) -> Tensor:
-        attended = kv.attend(self._heads(rows, self.q), kv.dim**-0.5, self._at(self.q_norm, part))
+        attended = kv.attend(self._heads(rows, self.q), kv.dim**-0.5, self.q_entry.at(part))
         return attended.view(attended.shape[1], -1)
 
     def _heads(self, rows: Rows, weight: Weight) -> Tensor:
         return self.attention.run.project(rows, weight).view(1, -1, self.attention.heads, self.attention.head_size)
 
-    def _at(self, norm: Entry, part: slice) -> Entry:
-        return norm if self.rope is None else Entry(norm.weight, norm.eps, self.rope[:, part], norm.split_half)
-
     def over_heads(self) -> None:
         run, source = self.attention.run, self.branch.source
-        parts = run.budget.chunks(source, 4 * source.element_size() * self.attention.heads * self.attention.head_size)
+        row_bytes = 4 * source.element_size() * self.attention.heads * self.attention.head_size
+        parts = run.budget.chunks(source, row_bytes, self.attention.tilings)
         attended = self._attend_in_groups(parts).flatten(2)[0]
         if self.watch is not None:
             self.watch.linear(Rows(attended[self.watch.tokens(len(source))]), self.output)
@@ -177,10 +176,10 @@ class _Sequence:
         source, every_head = self.branch.source, slice(0, self.attention.heads)
         inputs = [(part, self.branch.read(part)) for part in parts]
         q = self._project(inputs, self.q, every_head)
-        q_entry = self._with_mean_square(self.q_norm, q)
+        q_entry = _with_mean_square(self.q_entry, q)
         # A norm over all heads needs all of K first. Keeping it is faster than projecting it twice.
-        k = self._project(inputs, self.k, every_head) if _spans_heads(self.k_norm) else None
-        k_entry = self._with_mean_square(self.k_norm, k)
+        k = self._project(inputs, self.k, every_head) if _spans_heads(self.k_entry) else None
+        k_entry = _with_mean_square(self.k_entry, k)
         head_bytes = _GROUP_TENSORS * len(source) * self.attention.head_size * source.element_size()
         for group in self.attention.run.budget.head_groups(source, self.attention.heads, head_bytes):
             comfy.ops.run_every_op()
@@ -202,13 +201,6 @@ class _Sequence:
             self.attention.run.project(rows, weight, projected[part])
         return projected.view(1, len(source), -1, size)
 
-    def _with_mean_square(self, norm: Entry, x: Tensor | None) -> Entry:
-        entry = self._at(norm, slice(0, len(self.branch.source)))
-        if x is None or not _spans_heads(norm):
-            return entry
-        lengths = torch.linalg.vector_norm(x.flatten(2), dim=2, dtype=torch.float32)
-        return entry._replace(mean_square=lengths.square() / (x.shape[2] * x.shape[3]))
-
     def _attend_group(self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry, heads: slice) -> Tensor:
         precision = self.attention.run.precision
         assert precision is not None
@@ -221,6 +213,13 @@ class _Sequence:
             found, keys = out[0, self.watch.tokens(q.shape[1])], self.backend.enter(k, k_entry)[0]
             self.watch.whole_attention(self.watched_q[:, heads], keys, v[0], scale, found)
         return out
+
+
+def _with_mean_square(entry: Entry, x: Tensor | None) -> Entry:
+    if x is None or not _spans_heads(entry):
+        return entry
+    lengths = torch.linalg.vector_norm(x.flatten(2), dim=2, dtype=torch.float32)
+    return entry._replace(mean_square=lengths.square() / (x.shape[2] * x.shape[3]))
 
 
 def _spans_heads(entry: Entry) -> bool:

@@ -8,8 +8,9 @@ from comfy.ldm.wan import model as host
 from torch import Tensor, nn
 
 from ..kernels.linear.operands import Rows, Weight
+from . import waves
 from .branch import Branch
-from .chunks import CROSS_ROWS, even_split
+from .chunks import CROSS_ROWS, fastest_split
 from .run import Run
 from .settings import Module
 from .weights import Group, Held, Layer
@@ -24,7 +25,7 @@ class CrossAttention:
         self.run, self.module, self.group = run, module, Group(module)
         self.reads_image = hasattr(module, "k_img")
         self.q, self.output = run.layer(module.q), run.layer(module.o)
-        self.q_norm = module.norm_q
+        self.q_norm, self.tilings = module.norm_q, (waves.of_linear(module.q), waves.of_linear(module.o))
         self.text = (run.layer(module.k), run.layer(module.v), module.norm_k)
         if self.reads_image:
             self.image = (run.layer(module.k_img), run.layer(module.v_img), module.norm_k_img)
@@ -43,7 +44,7 @@ class CrossAttention:
                     rows = branch.read(watch.tokens(len(like)))
                     watch.linear(rows, q)
                     watch.linear(Rows(self._attend(rows, q, q_norm, own)), output)
-                for part in even_split(len(branch.source), CROSS_ROWS):
+                for part in fastest_split(branch.source, CROSS_ROWS, self.tilings):
                     branch.write(part, Rows(self._attend(branch.read(part), q, q_norm, own)), output, self.run)
 
     def _attend(self, rows: Rows, weight: Weight, norm: Callable[[Tensor], Tensor], memories: list[Memory]) -> Tensor:

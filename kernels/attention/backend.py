@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..backend import Backend, Call
@@ -54,6 +53,7 @@ class Sample(NamedTuple):
 class AttentionBackend(Backend, ABC):
     # Whether its PreparedKV quantises each range as it arrives, so that 16-bit K and V never exist in full.
     streams_tokens = False
+    query_tile = 128  # the queries of one head that a multiprocessor takes at a time
 
     @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
@@ -76,10 +76,6 @@ class AttentionBackend(Backend, ABC):
     def enter(self, x: Tensor, entry: Entry) -> Tensor:
         """Q or K after its norm and RoPE, unquantised."""
         return entry.apply(x)
-
-    def query_wave(self, device: torch.device, heads: int, precision: str) -> int:
-        """Chunks of a multiple of this many queries fill whole waves of the GPU; `heads` counts the batch too."""
-        return 128
 
 
 class StreamingBackend(AttentionBackend, ABC):

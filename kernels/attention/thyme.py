@@ -56,7 +56,7 @@ class ThymeKV(PreparedKV):
 
 class ThymeAttention(StreamingBackend):
     def __init__(self, name: str) -> None:
-        self.name, self.hopper = name, TILES[name].hopper
+        self.name, self.hopper, self.query_tile = name, TILES[name].hopper, TILES[name].queries
         archs = (90,) if self.hopper else TENSOR_CORE_ARCHS
         self.support = Support(("cuda",), archs, HALF_DTYPES, HEAD_DIMS, (GROUPED, ACCURATE))
 
@@ -77,21 +77,12 @@ class ThymeAttention(StreamingBackend):
     def enter(self, x: Tensor, entry: Entry) -> Tensor:
         return entry_kernel.norm_rope(x, entry)
 
-    def query_wave(self, device: torch.device, heads: int, precision: str) -> int:
-        return _query_wave(device, heads, self.name)
-
     def _fp8(self, precision: str) -> bool:
         """On mma.sync, integers are both the faster and the closer choice, so they serve both precisions."""
         return self.hopper and precision == "fast"
 
 
 THYME_BACKENDS = tuple(map(ThymeAttention, TILES))
-
-
-@torch.compiler.assume_constant_result
-def _query_wave(device: torch.device, heads: int, tile: str) -> int:
-    multiprocessors = card_of(device).multiprocessors
-    return TILES[tile].queries * multiprocessors // math.gcd(multiprocessors, heads)
 
 
 @launch_op("values", "notes")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.notices import notice
+from .. import waves
 from ..chunks import Budget
 from ..mlp import Mlp
 from ..replacement import MlpForward
@@ -39,5 +40,6 @@ def _fused(mlp: MlpForward, x: Tensor) -> Tensor:
 
 
 def _in_slices(mlp: Module, budget: Budget, x: Tensor) -> Tensor:
-    parts = budget.chunks(x[0], 2 * len(x) * mlp[0].out_features * x.element_size())
+    row_bytes = 2 * len(x) * mlp[0].out_features * x.element_size()
+    parts = budget.chunks(x[0], row_bytes, (waves.of_linear(mlp[0]), waves.of_linear(mlp[2])))
     return torch.cat([nn.Sequential.forward(mlp, x[:, part]) for part in parts], dim=1)
