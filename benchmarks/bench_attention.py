@@ -60,8 +60,8 @@ def compare(report: Report, q: Tensor, k: Tensor, v: Tensor, prepared: bool = Fa
     sampled = checked_rows(q.shape[1])
     expected = _exact(q[:, sampled], k, v)
     peers = attention_peers.installed()
-    ours = {name: (backend, "fast") for name, backend in OURS.items()} | {"thyme-accurate": (OURS["thyme"], "accurate")}
-    ours[AUTO] = ("auto", "fast")
+    ours = {name: (backend, "fast") for name, backend in ({AUTO: "auto"} | OURS).items()}
+    ours["thyme-accurate"] = (OURS["thyme"], "accurate")
     if "sage" in peers:
         ours["thyme-sage"] = ("sage", "fast")
 

@@ -42,7 +42,7 @@ def compare(report: Report, shape: tuple[int, int, int], dtype: torch.dtype, par
     sampled = checked_rows(m)
     expected = F.linear(x[sampled].float(), weight.float(), bias.float())
 
-    ours = OURS | {AUTO: "auto"}
+    ours = {AUTO: "auto"} | OURS
 
     def check(name: str, result: Tensor) -> Figures:
         error = relative_error(result[sampled], expected)

@@ -9,13 +9,14 @@ from harness.measure import GPU, timed, weighed
 
 from .report import Figures, Report
 
-ROUNDS = 5
-SLOW_ROUNDS, SLOW_MS = 3, 60.0
+# A kernel's rate depends on what ran just before it, so as many turns go backward as forward.
+ROUNDS = 6
+SLOW_ROUNDS, SLOW_MS = 4, 60.0
 SAMPLE_MS = 10.0  # short calls are timed in a row, as a model queues them
 
 # Row names and their backends. Without a GPU, `reference` stands in, so that the benchmark itself can be tried.
 OURS = {"thyme": "thyme", "thyme-mma": "thyme-mma"} if GPU else {"thyme": "reference"}
-AUTO = "thyme-auto"
+AUTO = "thyme-auto"  # goes just before `thyme`, so that the two swap places in every other turn
 
 Call = Callable[[], Any]
 
