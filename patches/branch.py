@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import comfy.ops
 from torch import Tensor
 
-from ..kernels import linear
 from ..kernels.linear.operands import Modulation, Residual, Rows, Weight
 from .run import Run
 
@@ -34,7 +33,7 @@ class Branch:
         if self.residual:
             index = None if self.modulation is None or self.gate is None else self.modulation.index
             residual = Residual(_part(self.source, part), self.gate, None if index is None else _part(index, part))
-        linear.apply(rows, weight, residual=residual, out=_part(self.target, part), backend=run.linear_backend)
+        run.project(rows, weight, _part(self.target, part), residual)
 
 
 def _part(x: Tensor, part: slice) -> Tensor:

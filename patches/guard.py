@@ -30,12 +30,12 @@ class Guard:
         self.run, self.device = run, device
         self.budgets = {kind: settings.budget(kind) for kind in (ATTENTION, LINEARS)}
         self.blocks: dict[str, Run] = {}
-        self.readings: Readings | None = None
         self.restart()
 
     def restart(self) -> None:
         """Nothing that it decided in one run reaches the next."""
         self.findings: dict[tuple[str, str], Finding] = {}
+        self.readings: Readings | None = None
         self._watched_stages: set[int] = set()
         self._watching = False
         self.due = 0  # how many more forwards may be watched to get the next readings

@@ -20,6 +20,7 @@ class Memory:
     held_before: int
     peak_before: int
     peak_after: int
+    sampled: int  # the most that the guard saw inside the blocks; 0 if it watched none
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Recorder:
         weight_patches: Counter[str] | None = None,
         compiled: bool = False,
     ) -> Record:
-        after = self._held_and_peak()
+        after, sampled = self._held_and_peak(), guard.readings.most_bytes if guard and guard.readings else 0
         return Record(
             attention.dispatcher.recent(),
             linear.dispatcher.recent(),
@@ -82,7 +83,7 @@ class Recorder:
             Counter(layers),
             Counter(weight_patches),
             notices.recent(),
-            Memory(*self.before, after[1]) if self.before and after else None,
+            Memory(*self.before, after[1], sampled) if self.before and after else None,
             compiled,
             {} if guard is None else guard.findings,
         )

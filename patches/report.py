@@ -136,11 +136,13 @@ def _why_not(backend: Backend, requested: str, decisions: dict[Call, Decision]) 
 
 
 def _memory(memory: Memory) -> list[str]:
-    peak, held = memory.peak_after / 2**20, memory.held_before / 2**20
-    if memory.peak_after > memory.peak_before:
-        figure = f"{peak - held:,.0f} MiB above the {held:,.0f} MiB held as sampling began"
+    known = memory.peak_after if memory.peak_after > memory.peak_before else memory.sampled
+    if known:
+        above, held = (known - memory.held_before) / 2**20, memory.held_before / 2**20
+        figure = f"{above:,.0f} MiB above the {held:,.0f} MiB held as sampling began"
+        figure += "" if known == memory.peak_after else ", as sampled inside the blocks"
     else:
-        figure = f"not known, but no more than an earlier peak of {peak:,.0f} MiB"
+        figure = f"not known, but no more than an earlier peak of {memory.peak_after / 2**20:,.0f} MiB"
     return [figure, "This is PyTorch's count, without the weights that dynamic VRAM holds."]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels import attention, linear
 from ..kernels.attention.backend import STREAMED, AttentionBackend
-from ..kernels.linear.operands import Rows, Weight
+from ..kernels.linear.operands import Residual, Rows, Weight
 from .chunks import Budget
 from .formats import plain
 from .settings import Module
@@ -64,8 +64,13 @@ class Run:
             watch.whole_attention(q[0, part], k[0], v[0], q.shape[3] ** -0.5 if scale is None else scale, out[0, part])
         return out
 
-    def project(self, rows: Rows, weight: Weight, out: Tensor | None = None) -> Tensor:
-        return plain(linear.apply(rows, weight, out=out, backend=self.linear_backend))
+    def project(
+        self, rows: Rows, weight: Weight, out: Tensor | None = None, residual: Residual | None = None
+    ) -> Tensor:
+        y = plain(linear.apply(rows, weight, residual=residual, out=out, backend=self.linear_backend))
+        if watch := self.watch(y):  # a pass is at its fullest while a linear's input, codes and output all exist
+            watch.readings.note_memory()
+        return y
 
     def project_whole(self, x: Tensor, weight: Weight) -> Tensor:
         """For a layer that the host calls, on [..., width]."""

@@ -25,6 +25,12 @@ class Readings:
     def __init__(self, device: torch.device) -> None:
         self._norms = torch.empty(_MOST_READINGS, 2, device=device)
         self.subjects: list[tuple[str, str]] = []  # a block, and ATTENTION or LINEARS
+        self.most_bytes = 0
+
+    def note_memory(self) -> None:
+        if self._norms.is_cuda:
+            counters = torch.cuda.memory_stats_as_nested_dict(self._norms.device)  # a tenth of memory_allocated's time
+            self.most_bytes = max(self.most_bytes, counters["allocated_bytes"]["all"]["current"])
 
     def add(self, block: str, kind: str, found: Tensor, expected: Tensor) -> None:
         if len(self.subjects) < _MOST_READINGS:

@@ -132,7 +132,25 @@ def test_a_path_in_a_fallback_loses_its_folders(host, thyme, sampled):
     assert found["Fallbacks"] == [".../broken.so does not load"]
 
 
-@pytest.mark.parametrize(("peak_before", "expected"), [(2, "2,048 MiB above the 1,024"), (3, "not known")])
-def test_a_peak_is_this_runs_only_if_the_run_raised_it(host, peak_before, expected):
-    memory = host.module("patches.record").Memory(1 << 30, peak_before << 30, 3 << 30)
+@pytest.mark.gpu
+def test_a_run_below_an_earlier_peak_still_reports_its_own(host, thyme):
+    model = thyme.both(host.load("wide-report", models.wan(1024, 4096, 2)))
+    thyme.sample(model)
+    torch.empty(8 << 30, dtype=torch.uint8, device="cuda")
+    size = (512, 512, 61)
+    thyme.sample(model, size=size)
+    memory = host.module("patches.record").last_run(model).memory
+    torch.cuda.reset_peak_memory_stats()
+    thyme.sample(model, size=size)
+    true = host.module("patches.record").last_run(model).memory
+    assert memory.peak_after == memory.peak_before
+    assert memory.sampled - memory.held_before == pytest.approx(true.peak_after - true.held_before, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("peak_before", "sampled", "expected"),
+    [(2, 2, "2,048 MiB above the 1,024"), (3, 2, "1,024 MiB above the 1,024"), (3, 0, "not known")],
+)
+def test_the_processs_peak_is_this_runs_only_if_the_run_raised_it(host, peak_before, sampled, expected):
+    memory = host.module("patches.record").Memory(1 << 30, peak_before << 30, 3 << 30, sampled << 30)
     assert host.module("patches.report")._memory(memory)[0].startswith(expected)
