@@ -124,5 +124,5 @@ class H3(Family):
             "x": noise(tokens, width),
             "t_emb": noise(2, 32),
             "mod_segments": [(0, 5, 1), (5, 11, 5), (11, tokens, 0)],
-            "rope_freqs": host.rope_rotation_table(noise(tokens, 96).float(), factory["dtype"]),
+            "rope_freqs": host.rope_rotation_table(noise(tokens, 96), factory["dtype"]),
         }

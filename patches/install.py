@@ -71,7 +71,7 @@ class Installation:
         self.blocks: list[Module] = []
         if self.family is not None:
             self.blocks = [uncompiled(block) for block in self.family.blocks(self.network)]
-            forwards += self._block_forwards(self.family, model) + self.family.outer_forwards(self.network, self.run)
+            forwards += self._block_forwards(self.family) + self.family.outer_forwards(self.network, self.run)
         self.forwards = [forward for forward in forwards if _fits(forward)]
         self.watched = {*self.blocks, *(module for forward in self.forwards for module in forward.bypassed)}
 
@@ -83,10 +83,10 @@ class Installation:
             setattr(forward.module, forward.method, forward)
         self.look_for_other_packs()
 
-    def _block_forwards(self, family: Family, model: Patcher) -> list[Replacement]:
+    def _block_forwards(self, family: Family) -> list[Replacement]:
         if self.run.precision is None and not self.run.int8_linears:
             return []
-        mismatched = mismatched_forwards(family, self.network, self.blocks[0], self.run, model.load_device)
+        mismatched = mismatched_forwards(family, self.network, self.blocks[0], self.run)
         if mismatched is None:
             notice("this version of ComfyUI builds its blocks in a way that Thyme does not know, so none is streamed")
             return []

@@ -1,9 +1,11 @@
 """Checks, before each run, that our forwards still compute what this version of the host's compute.
 
-It runs both on a tiny block of the host's own classes. Nothing is quantised, so a small difference shows.
+It runs both on a tiny block of the host's own classes. Nothing is quantised, so a small difference shows. It
+runs on the CPU, since a card takes a tenth of a second to load the kernels that only this would use.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,25 +20,26 @@ from .replacement import Replacement
 from .run import Run
 from .settings import Module
 
-TOLERANCE = 0.04  # BF16's rounding alone gives about 0.01
+TOLERANCE = 0.01  # leaves room for a host that rounds something to 16 bits
 
 
-def seeded_noise(device: torch.device, dtype: torch.dtype) -> Noise:
+def seeded_noise() -> Noise:
     generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
+    return lambda *shape: torch.randn(shape, generator=generator)
 
 
-def mismatched_forwards(
-    family: Family, network: Module, block: Module, run: Run, device: torch.device
-) -> set[type[Replacement]] | None:
+def unquantized(run: Run, attention: Callable[..., Tensor]) -> Run:
+    return replace(run, dtype=torch.float32, attention_backend="exact", host_attention=attention)
+
+
+def mismatched_forwards(family: Family, network: Module, block: Module, run: Run) -> set[type[Replacement]] | None:
     """The kinds of forward that differ from the host's, or None if they cannot be compared."""
-    noise = seeded_noise(device, run.dtype)
+    noise, exact = seeded_noise(), unquantized(run, attention_basic)
     try:
-        operations = comfy.ops.mixed_precision_ops({}, run.dtype)
-        specimen, arguments = family.specimen(block, noise, operations=operations, device=device, dtype=run.dtype)
+        operations = comfy.ops.mixed_precision_ops({}, exact.dtype)
+        specimen, arguments = family.specimen(block, noise, operations=operations, device="cpu", dtype=exact.dtype)
         _fill(specimen, noise)
-        # Both sides use the plainest attention: the host's usual one may be inexact, and cuDNN is slow to start.
-        exact = replace(run, attention_backend="exact", host_attention=attention_basic)
+        # The host's usual attention may be inexact, or need a card.
         arguments["transformer_options"] = {SLOT: lambda _, *args, **kwargs: attention_basic(*args, **kwargs)}
         forwards = family.block_forwards(network, specimen, exact)
         calls = _host_calls(specimen, arguments, [forward.module for forward in forwards])
@@ -73,6 +76,6 @@ def _host_calls(specimen: Module, arguments: dict[str, Any], modules: list[Modul
 def _agrees(forward: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Tensor) -> bool:
     x, *rest = args
     kwargs = {name: value for name, value in kwargs.items() if name != "transformer_options"}
-    found, expected, x = (each.cpu().float() for each in (forward(x.clone(), *rest, **kwargs), expected, x))
+    found = forward(x.clone(), *rest, **kwargs)
     # A block passes its input on, which would hide an error in what it adds.
     return bool((found - expected).norm() <= TOLERANCE * torch.minimum(expected.norm(), (expected - x).norm()))

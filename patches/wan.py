@@ -184,7 +184,7 @@ class Wan(Family):
         cross = wan_cross_attention.KINDS.get(type(getattr(block, "cross_attn", None)), "t2v_cross_attn")
         tokens, width = 23, 256
         specimen = kind(cross, width, ffn_dim=256, num_heads=2, cross_attn_norm=True, operation_settings=factory)
-        angles = noise(1, tokens, 1, 64).float()
+        angles = noise(1, tokens, 1, 64)
         return specimen, {
             "x": noise(1, tokens, width),
             "e": noise(1, 3, 6, width) / 2,

@@ -1,4 +1,4 @@
-"""Wan's embedding and head in chunks, and the causal model's cache. The host's own code runs on each slice."""
+"""Wan's embedding and head in chunks, and the causal model's cache."""
 
 from typing import Any
 
@@ -6,31 +6,31 @@ import torch
 from torch import Tensor
 
 from .chunks import OUTER_ROWS, split
+from .embedding import embed, only_cuts_patches
 from .kv_cache import KVCache
 from .replacement import OuterForward
 from .wan_branches import frame_of_each_token
 
 
 class EmbeddingForward(OuterForward):
-    """Gives the model's dtype, with channels last, so that the host's cast and transpose yield the stream itself."""
+    """Gets the weights that the host has cast, and gives the model's dtype, so that its result is the stream itself."""
 
-    arguments = ("latent",)
+    method = "_conv_forward"
+    arguments = ("latent", "weight", "bias", "autopad")
 
     def why_unfit(self) -> str | None:
-        by_frame = (self.module.kernel_size[0], self.module.stride[0], self.module.padding[0]) == (1, 1, 0)
-        return None if by_frame else "its patches span several frames"
+        return None if only_cuts_patches(self.module) else "it does more than cut patches"
 
-    def forward(self, latent: Tensor) -> Tensor:
-        batch, _, frames, height, width = latent.shape
-        _, patch_height, patch_width = self.module.stride
-        grid = (height // patch_height, width // patch_width)
-        out = latent.new_empty(batch, frames, *grid, self.module.out_channels, dtype=self.run.dtype).movedim(4, 1)
-        for part in split(frames, max(OUTER_ROWS // (batch * grid[0] * grid[1]), 1)):
-            out[:, :, part] = self.host(latent[:, :, part])
-        return out
+    def declines(self, latent: Tensor, weight: Tensor, bias: Tensor | None, autopad: str | None = None) -> str | None:
+        return autopad and "it is asked to pad"
+
+    def forward(self, latent: Tensor, weight: Tensor, bias: Tensor | None, autopad: None = None) -> Tensor:
+        return embed(latent, weight, bias, self.run.dtype)
 
 
 class HeadForward(OuterForward):
+    """The host's own code runs on each slice."""
+
     arguments = ("x", "e")
 
     def forward(self, x: Tensor, e: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from ..notices import notice
 from ..tensors import check_choice, check_device, check_floating
 from .backend import CODES, RAGGED_OUTPUT, LinearBackend
 from .exact import ExactLinear
+from .exact import dequantize_weight as dequantize_weight
 from .exam import LinearExam
 from .extension import ExtensionLinear
 from .kitchen import KitchenLinear
@@ -26,7 +27,7 @@ from .operands import (
     Weight,
     finish,
 )
-from .reference import ReferenceLinear, rotate
+from .reference import ReferenceLinear
 from .thyme import THYME_BACKENDS
 
 EXACT = ExactLinear()
@@ -67,11 +68,6 @@ def quantize_weight(weight: Tensor) -> Quantized:
     if weight.ndim != 2:
         raise ValueError(f"weight must be [out, in], not {list(weight.shape)}")
     return quantize_rows(weight)
-
-
-def dequantize_weight(codes: Tensor, scales: Tensor) -> Tensor:
-    """The float32 weight that the codes stand for."""
-    return rotate(codes * scales)
 
 
 def low_rank(down: Tensor, up: Tensor) -> LowRank:

@@ -19,19 +19,18 @@ class ExactLinear(LinearBackend):
 
     def multiply(self, rows: Rows, weight: Int8Weight, residual: Residual | None, out: Tensor | None) -> Tensor:
         x = rows.dense_once()
-        y = F.linear(x, _dequantized(weight, x.dtype), weight.bias)
-        if weight.low_rank is not None:
-            y.addmm_(F.linear(x, _dequantized(weight.low_rank.down, x.dtype)), weight.low_rank.up.T)
+        y = F.linear(x, dequantize_weight(weight.codes, weight.scales, x.dtype), weight.bias)
+        if (branch := weight.low_rank) is not None:
+            y.addmm_(F.linear(x, dequantize_weight(branch.down.codes, branch.down.scales, x.dtype)), branch.up.T)
         return finish(y, residual, out)
 
 
-def _dequantized(weight: Int8Weight, dtype: torch.dtype) -> Tensor:
-    """The codes and the rotation's entries are exact in any dtype, so the scales come last."""
-    codes = weight.codes
+def dequantize_weight(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The weight that the codes stand for. They and the rotation are exact in any dtype, so the scales come last."""
     matrix = rotation.__wrapped__ if torch.compiler.is_compiling() else rotation
     working = torch.float32 if codes.is_cpu else dtype  # a CPU takes a hundred times as long over this in 16 bits
     rotated = codes.to(working).reshape(-1, GROUP) @ matrix(codes.device, working)
-    return rotated.view(codes.shape).mul_(weight.scales).to(dtype)
+    return rotated.view(codes.shape).mul_(scales).to(dtype)
 
 
 @functools.cache

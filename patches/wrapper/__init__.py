@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
-import torch
 
 from ...kernels import notices
 from ...kernels.notices import notice
@@ -19,9 +18,9 @@ from ..settings import KEY, Linears, Module, Patcher, Settings, settings_of
 from . import probe
 from .block import fuse, report_unfused, why_unfusable
 from .convert import block_linears, convert_layers
-from .head import chunk_head
 from .layer import Int8Layer
 from .mlp import chunk_mlp
+from .outer import patch_outer
 from .sampling import Sampling
 from .self_attention import host_attention, patch_self_attention
 from .twin import twin_of
@@ -56,7 +55,7 @@ def _source_of(model: Patcher) -> Module:
     return model.get_attachment(_SOURCE) or model.model
 
 
-def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
+def _check_patchable(source: Module) -> None:
     if source["control_lora"]:
         raise ValueError(
             "Thyme cannot patch a WanVideoWrapper model that has a control LoRA, as its sampler merges and unmerges "
@@ -67,6 +66,10 @@ def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
             "Thyme cannot patch a WanVideoWrapper model under its VRAM Management node, which moves only its own "
             "layers. Use its Block Swap node instead."
         )
+
+
+def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
+    _check_patchable(source)
     trials.hold_for(model.load_device, source["base_dtype"], settings)
     notices.forget_recent()
     twin = twin_of(source)
@@ -91,26 +94,31 @@ def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
     )
     guard, paths = Guard(run, settings, model.load_device), module_names(network)
     runs = {block: guard.run_of(paths[block]) for block in blocks}
-    fused = _fuse_blocks(runs, model.load_device) if run.fuses_blocks else 0
+    fused = 0
     if run.fuses_blocks:
-        chunk_head(network.head)
-    # These serve the calls that a fused block passes on, too.
-    for block, own_run in runs.items():
-        if run.int8_linears:
-            chunk_mlp(block.ffn, own_run)
-        if run.precision is not None:
-            patch_self_attention(block.self_attn, own_run)
-    int8 = [(layer, own) for block, own in runs.items() for layer in block.modules() if isinstance(layer, Int8Layer)]
-    for layer, own_run in int8:
-        layer.run = own_run
+        fused = _fuse_blocks(runs)
+        patch_outer(network)
+    int8 = sum(_patch_parts(block, own_run) for block, own_run in runs.items())
     levels = Counter({"fused, where a call allows": fused, "on WanVideoWrapper's forward": len(blocks) - fused})
-    forms = Counter({"INT8": len(int8), "not converted": len(names) - len(int8)})
+    forms = Counter({"INT8": int8, "not converted": len(names) - int8})
     forms["exact, by keep_exact"] = len(settings.linears.layers) - len(names) if settings.linears else 0
     Sampling(twin, guard, +levels, +forms, notices.recent())
     return twin
 
 
-def _fuse_blocks(runs: dict[Module, Run], device: torch.device) -> int:
+def _patch_parts(block: Module, run: Run) -> int:
+    """They serve the calls that a fused block passes on, too. Returns how many of its linears are INT8."""
+    if run.int8_linears:
+        chunk_mlp(block.ffn, run)
+    if run.precision is not None:
+        patch_self_attention(block.self_attn, run)
+    layers = [layer for layer in block.modules() if isinstance(layer, Int8Layer)]
+    for layer in layers:
+        layer.run = run
+    return len(layers)
+
+
+def _fuse_blocks(runs: dict[Module, Run]) -> int:
     """How many were fused."""
     fusable = []
     for block in runs:
@@ -118,7 +126,7 @@ def _fuse_blocks(runs: dict[Module, Run], device: torch.device) -> int:
             report_unfused(cause)
         else:
             fusable.append(block)
-    if fusable and not probe.agrees(fusable[0], runs[fusable[0]], device):
+    if fusable and not probe.agrees(fusable[0], runs[fusable[0]]):
         report_unfused("it no longer computes what Thyme's does")
         return 0
     for block in fusable:

@@ -42,7 +42,7 @@ class Int8Layer:
         if self.ranks:
             return Int8Weight(codes, scales, bias, _side_branch(self, device))
         notice("layers with a weight patch that is no plain LoRA run in 16 bits, so that it keeps its effect")
-        weight = linear.dequantize_weight(codes, scales).to(self.compute_dtype)
+        weight = linear.dequantize_weight(codes, scales, self.compute_dtype)
         return DenseWeight(self._get_weight_with_lora(weight), bias)
 
     def set_lora_strengths(self: Module, strengths: list[Any], device: torch.device) -> None:

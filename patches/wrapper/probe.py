@@ -1,14 +1,13 @@
 """Checks that the fused block still computes what the installed wrapper's does, on a tiny one, unquantised."""
 
 import logging
-from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ...kernels.attention.entry import rope_table
 from ..family import Noise
-from ..probe import TOLERANCE, seeded_noise
+from ..probe import TOLERANCE, seeded_noise, unquantized
 from ..run import Run
 from ..settings import Module
 from .block import CROSS_KINDS, FusedBlock, plain_class
@@ -18,9 +17,9 @@ _TOKENS, _WIDTH, _HEADS = 23, 256, 2
 
 
 @torch.no_grad()
-def agrees(block: Module, run: Run, device: torch.device) -> bool:
-    noise = seeded_noise(device, run.dtype)
-    x, angles = noise(1, _TOKENS, _WIDTH), noise(1, _TOKENS, 1, _WIDTH // _HEADS // 2).float()
+def agrees(block: Module, run: Run) -> bool:
+    noise = seeded_noise()
+    x, angles = noise(1, _TOKENS, _WIDTH), noise(1, _TOKENS, 1, _WIDTH // _HEADS // 2)
     call = {
         "e": noise(1, 6, _WIDTH) / 2,
         "freqs": rope_table(angles),
@@ -32,9 +31,8 @@ def agrees(block: Module, run: Run, device: torch.device) -> bool:
             kind = CROSS_KINDS[type(block.cross_attn).__name__]
             specimen = plain_class(type(block))(kind, *[_WIDTH] * 4, _HEADS, cross_attn_norm=True)
         _fill(specimen, noise)
-        expected = specimen(x.clone(), seq_lens=None, grid_sizes=None, current_step=0, **call)[0].float()
-        exact = replace(run, attention_backend="exact", host_attention=host_attention(specimen.self_attn))
-        result = FusedBlock(specimen, exact)(x.clone(), call)
+        expected = specimen(x.clone(), seq_lens=None, grid_sizes=None, current_step=0, **call)[0]
+        result = FusedBlock(specimen, unquantized(run, host_attention(specimen.self_attn)))(x.clone(), call)
     except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
         logging.getLogger("thyme").debug("Thyme cannot compare its block with WanVideoWrapper's", exc_info=True)
         return False

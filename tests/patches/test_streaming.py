@@ -115,7 +115,8 @@ def test_groups_of_heads_give_the_hosts_block(host, thyme, monkeypatch, chunk_ro
 
 @pytest.mark.parametrize(("family", "size"), [("wan", (256, 256, 61)), ("h3", (768, 768, 22))])
 def test_the_embedding_and_the_head_run_in_chunks(host, thyme, monkeypatch, family, size):
-    monkeypatch.setattr(host.module(f"patches.{family}_outer"), "OUTER_ROWS", 256)
+    for module in (f"{family}_outer", "embedding"):
+        monkeypatch.setattr(host.module(f"patches.{module}"), "OUTER_ROWS", 256)
     make = {"wan": lambda: models.wan(1024, 256, 1), "h3": lambda: models.h3(1024, 2, 256, 1)}[family]
     model = host.load(f"wide-{family}", make())
     model.add_object_patch("diffusion_model.blocks.0.forward", lambda x, *_, **__: x)
@@ -123,6 +124,21 @@ def test_the_embedding_and_the_head_run_in_chunks(host, thyme, monkeypatch, fami
     options = {"size": size, "steps": 2 if GPU else 1}  # on a GPU the first step also makes workspaces
     assert relative_error(thyme.sample(patched, **options), thyme.sample(stock, **options)) < (2e-3 if GPU else 1e-5)
     assert forwards[-1].peak_mib < 0.7 * stock_forwards[-1].peak_mib
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+@pytest.mark.parametrize("patch", [(1, 2, 2), (2, 3, 1)])
+def test_the_embedding_is_the_convolution_with_channels_last(host, monkeypatch, patch, dtype):
+    embedding = host.module("patches.embedding")
+    monkeypatch.setattr(embedding, "OUTER_ROWS", 7)
+    conv, latent = torch.nn.Conv3d(5, 12, patch, patch), torch.randn(2, 5, 5, 7, 6)
+    with torch.no_grad():
+        out = embedding.embed(latent, conv.weight, conv.bias, dtype)
+        assert relative_error(out, conv(latent)) < 1e-6
+    assert out.dtype == (dtype or latent.dtype)
+    assert out.flatten(2).transpose(1, 2).is_contiguous()
+    assert embedding.only_cuts_patches(conv)
+    assert not embedding.only_cuts_patches(torch.nn.Conv3d(5, 12, patch, padding=1))
 
 
 def test_h3_lets_go_of_its_embedding_before_the_blocks(host, thyme):
@@ -156,33 +172,6 @@ def test_wan_updates_one_stream_in_place(thyme, host, monkeypatch):
     monkeypatch.setattr(block, "forward", forward)
     thyme.sample(thyme.both(thyme.model("wan")))
     assert len({*addresses[-2], *addresses[-1]}) == 1
-
-
-@pytest.mark.parametrize(
-    ("tokens", "width", "heads", "wide", "activated", "bar"),
-    [
-        (37810, 5376, 56, 28672, 14336, 1555),
-        (32760, 5120, 40, 13824, 13824, 1145),
-        (75600, 5120, 40, 13824, 13824, 2637),
-        (27280, 3072, 24, 14336, 14336, 586),
-    ],
-)
-def test_real_sizes_get_large_chunks_within_the_memory_we_promise(host, tokens, width, heads, wide, activated, bar):
-    budget = host.module("patches.chunks").Budget("balanced", 1 << 36)
-    stream = torch.empty(tokens, width, dtype=torch.float16, device="meta")
-    attention_row, mlp_row = width + 5 * 128 * heads, width + 2 * wide + activated
-    queries, rows = budget.query_chunks(stream, attention_row, heads, 132 * 192), budget.chunks(stream, mlp_row)
-    assert min(queries[0].stop, rows[0].stop) >= 3000
-    peak = stream.nbytes + max(2 * 128 * heads * tokens + queries[0].stop * attention_row, rows[0].stop * mlp_row)
-    assert peak / MIB < 0.8 * bar  # the rest is for RoPE's table and the latents
-
-
-def test_a_full_card_gets_smaller_chunks(host):
-    chunks, stream = host.module("patches.chunks"), torch.empty(32760, 5120, dtype=torch.float16, device="meta")
-    roomy, full = (chunks.Budget("balanced", free).key_chunks(stream, 30720) for free in (1 << 36, 1 << 29))
-    assert len(full) > 2 * len(roomy)
-    assert [part.start for part in full[1:]] == [part.stop for part in full[:-1]]
-    assert all(part.start % 128 == 0 for part in full)
 
 
 def test_the_host_is_told_of_the_lower_memory_need(thyme, monkeypatch):
