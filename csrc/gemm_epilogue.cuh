@@ -103,7 +103,8 @@ struct Epilogue {
     const int at = column(32 * vector);
     Addends addends = {};
     UNROLL for (int r = 0; r < 2; ++r) {
-      if (RESIDUAL) addends.residual[r] = *reinterpret_cast<const uint4*>(g->residual + row(r) * g->residual_stride + at);
+      const u16* residual = g->residual + row(r) * g->residual_stride + at;
+      if (RESIDUAL) addends.residual[r] = *reinterpret_cast<const uint4*>(residual);
       addends.gate[r] = GATE ? load16(g->gate + gate_rows[r] * g->gate_stride + at) : uint4{ones, ones, ones, ones};
     }
     return addends;
@@ -125,10 +126,8 @@ struct Epilogue {
     }
   }
 
-  DEVICE void store(const u32 (&sums)[4 * TILES]) const {
-    u32 pairs[2 * TILES];
+  DEVICE void store(const u32 (&pairs)[2 * TILES]) const {
     Addends addends[VECTORS];
-    round(sums, pairs);
     UNROLL for (int v = 0; v < VECTORS; ++v) addends[v] = load(v);
     UNROLL for (int v = 0; v < VECTORS; ++v) store(v, pairs + 8 * v, addends[v]);
   }

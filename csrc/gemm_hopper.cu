@@ -87,8 +87,8 @@ struct Product {
     byte += DEPTH, previous = at, at.advance();
   }
 
-  DEVICE void take_the_rest() {
-    _Pragma("unroll 1") while (has_more()) take_stage();
+  DEVICE void take_until(int stop) {
+    _Pragma("unroll 1") while (byte < stop) take_stage();
   }
 
   DEVICE void finish() {
@@ -140,8 +140,10 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
       // These loads are not needed before the epilogue, so the product hides them.
       const TileEpilogue epilogue(g, row + 16 * warp, column);
       const Column left(g, column + thread), right(g, column + 128 + thread);
-      product.take_the_rest();
+      // Each warp in its turn: all at once, these requests would hold up the next stages' operands.
+      product.take_until(product.depth / 16 * int(7 + warp));
       epilogue.prefetch_residual();
+      product.take_until(product.depth);
       float2* columns = shared.columns[group][parity ^= 1];
       columns[thread] = left.terms(), columns[128 + thread] = right.terms();
       named_sync(1 + group, 128);
@@ -149,12 +151,12 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
       epilogue.dequantize(sums, columns);
       if constexpr (LOW_RANK) {
         Product<false> side_branch{shared, at, sums, group, int(g.low_rank.depth)};
-        side_branch.take_the_rest();
+        side_branch.take_until(side_branch.depth);
         side_branch.finish();
       }
       outbox.take(epilogue, sums);
     });
-    UNROLL for (int step = 0; step < Outbox::STEPS; ++step) outbox.send(step);
+    outbox.epilogue.store(outbox.pairs);
   }
   cluster_sync();  // the other block may still be releasing our stages
 }

@@ -94,6 +94,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_mma(const GemmArgs
     __syncthreads();
     multiply<false>(g, g.low_rank, shared_address(memory), tile, warp, sums);
   }
-  UNROLL for (int i = 0; i < 4; ++i)
-    if (tile.x + warp.x + 16 * i < int(g.rows)) epilogue(i).store(sums[i]);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    u32 pairs[16];
+    Epilogue<8>::round(sums[i], pairs);
+    if (tile.x + warp.x + 16 * i < int(g.rows)) epilogue(i).store(pairs);
+  }
 }

@@ -23,7 +23,8 @@ def is_finite(x: object) -> bool:
     """Anything but a floating-point tensor counts as finite."""
     if not isinstance(x, Tensor) or not x.is_floating_point():
         return True
-    return bool((x if x.itemsize > 1 else x.bfloat16()).isfinite().all())  # FP8 has no isfinite
+    wide = x if x.itemsize > 1 else x.bfloat16()  # FP8 has no arithmetic
+    return (wide - wide).sum().item() == 0  # isfinite and all would be two more sets of kernels for a card to load
 
 
 def stop(network: Module, blocks: list[Module], dtype: torch.dtype, compiled: bool, step: Callable[[], object]) -> None:

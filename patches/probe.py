@@ -7,7 +7,7 @@ runs on the CPU, since a card takes a tenth of a second to load the kernels that
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import comfy.ops
 import torch
@@ -20,33 +20,45 @@ from .replacement import Replacement
 from .run import Run
 from .settings import Module
 
-TOLERANCE = 0.01  # leaves room for a host that rounds something to 16 bits
+_TOLERANCE = 0.01  # leaves room for a host that rounds something to 16 bits
+
+T = TypeVar("T")
 
 
-def seeded_noise() -> Noise:
+@torch.no_grad()
+def attempt(comparison: Callable[[Noise], T]) -> T | None:
+    """None where the host has changed so much that nothing can be compared."""
     generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator)
+    try:
+        return comparison(lambda *shape: torch.randn(shape, generator=generator))
+    except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
+        logging.getLogger("thyme").debug("Thyme cannot compare its forward with the host's", exc_info=True)
+        return None
 
 
 def unquantized(run: Run, attention: Callable[..., Tensor]) -> Run:
     return replace(run, dtype=torch.float32, attention_backend="exact", host_attention=attention)
 
 
+def is_close(found: Tensor, expected: Tensor, x: Tensor) -> bool:
+    """A block passes on its input, `x`, which would hide an error in what it adds."""
+    return bool((found - expected).norm() <= _TOLERANCE * torch.minimum(expected.norm(), (expected - x).norm()))
+
+
 def mismatched_forwards(family: Family, network: Module, block: Module, run: Run) -> set[type[Replacement]] | None:
     """The kinds of forward that differ from the host's, or None if they cannot be compared."""
-    noise, exact = seeded_noise(), unquantized(run, attention_basic)
-    try:
-        operations = comfy.ops.mixed_precision_ops({}, exact.dtype)
-        specimen, arguments = family.specimen(block, noise, operations=operations, device="cpu", dtype=exact.dtype)
+
+    def compare(noise: Noise) -> set[type[Replacement]]:
+        operations = comfy.ops.mixed_precision_ops({}, torch.float32)
+        specimen, arguments = family.specimen(block, noise, operations=operations, device="cpu", dtype=torch.float32)
         _fill(specimen, noise)
         # The host's usual attention may be inexact, or need a card.
         arguments["transformer_options"] = {SLOT: lambda _, *args, **kwargs: attention_basic(*args, **kwargs)}
-        forwards = family.block_forwards(network, specimen, exact)
+        forwards = family.block_forwards(network, specimen, unquantized(run, attention_basic))
         calls = _host_calls(specimen, arguments, [forward.module for forward in forwards])
         return {type(forward) for forward in forwards if not _agrees(forward, *calls[forward.module])}
-    except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
-        logging.getLogger("thyme").debug("Thyme cannot compare its block with ComfyUI's", exc_info=True)
-        return None
+
+    return attempt(compare)
 
 
 def _fill(specimen: Module, noise: Noise) -> None:
@@ -76,6 +88,4 @@ def _host_calls(specimen: Module, arguments: dict[str, Any], modules: list[Modul
 def _agrees(forward: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Tensor) -> bool:
     x, *rest = args
     kwargs = {name: value for name, value in kwargs.items() if name != "transformer_options"}
-    found = forward(x.clone(), *rest, **kwargs)
-    # A block passes its input on, which would hide an error in what it adds.
-    return bool((found - expected).norm() <= TOLERANCE * torch.minimum(expected.norm(), (expected - x).norm()))
+    return is_close(forward(x.clone(), *rest, **kwargs), expected, x)

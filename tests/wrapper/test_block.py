@@ -100,6 +100,25 @@ def test_a_wrapper_whose_block_has_changed_is_not_fused(wrapper, fused, notices,
     assert "no longer computes" in notices()
 
 
+@pytest.mark.parametrize("timesteps", [(1,), (1, 300)], ids=["one", "each token's"])
+def test_the_head_is_the_wrappers(wrapper, host, monkeypatch, timesteps):
+    monkeypatch.setattr(host.module("patches.wrapper.outer"), "OUTER_ROWS", 128)
+    model = wrapper.both(wrapper.model())
+    wrapper.sample(model, force_offload=False)
+    head = model.model.diffusion_model.head
+    x, e = (noise(*shape, head.dim).to(head.head.weight) for shape in ((1, 300), timesteps))
+    assert "forward" in vars(head)
+    with torch.inference_mode():
+        assert relative_error(head(x, e), type(head).forward(head, x, e)) < 0.002
+
+
+def test_a_wrapper_whose_head_has_changed_keeps_it(wrapper, notices, monkeypatch):
+    kind = type(wrapper.model().model.diffusion_model.head)
+    monkeypatch.setattr(kind, "forward", lambda *args, forward=kind.forward, **kwargs: 2 * forward(*args, **kwargs))
+    assert_agrees(wrapper, wrapper.model())
+    assert "Head runs WanVideoWrapper's own forward" in notices()
+
+
 def test_a_block_with_a_hook_inside_is_not_fused(wrapper, fused, notices):
     model = wrapper.model()
     with model.model.diffusion_model.blocks[0].cross_attn.register_forward_hook(lambda _, __, result: 3 * result):

@@ -62,8 +62,6 @@ def test_chunks_change_no_bit(wrapper, host, calls, monkeypatch):
     linears = calls("kernels.linear", "apply")
     assert torch.equal(wrapper.sample(model), whole)
     assert [len(rows.x) for rows, _ in linears if rows.activation] == [128, 128, 64] * BLOCKS
-    monkeypatch.setattr(host.module("patches.wrapper.outer"), "OUTER_ROWS", 128)
-    assert relative_error(wrapper.sample(model), whole) < 0.001
 
 
 def test_loaded_blocks_take_half_the_bytes(wrapper):
