@@ -22,11 +22,12 @@ struct Fp8Softmax {
   }
 
   // In a window's first block, the product must overwrite the sums.
-  DEVICE void probabilities(Scores<false> scores, float log2_value_scale, bool first, u32 (&p)[16]) {
+  template <class Ready>
+  DEVICE void probabilities(Scores scores, float log2_value_scale, bool first, u32 (&p)[16], Ready ready) {
     const float peaks[2] = {scores.peak(0) + log2_value_scale, scores.peak(1) + log2_value_scale};
     if (__any_sync(ALL_LANES, too_high(peaks[0], 0) || too_high(peaks[1], 1))) move_references(peaks, first);
     const float offsets[2] = {log2_value_scale - references[0], log2_value_scale - references[1]};
-    scores.exponentiate<true>(offsets, p, [](auto... x) { return pack_fp8(x...); });
+    scores.exponentiate(offsets, p, [](auto... x) { return pack_fp8(x...); }, ready);
   }
 
   // Comes after each block's product.

@@ -2,8 +2,8 @@
 //
 // Three warpgroups take 64 queries each, and one warp feeds them blocks of K and V through a ring. At this rate a
 // block's exponentials take as long as its matrix work, and the three drift apart, so that one's softmax runs during
-// the others' products. Each waits for its own products: overlapping them too needs registers that only two warpgroups
-// would have, and two are slower.
+// the others' products. Each 32 keys' P is multiplied by V while the next is worked out. Starting the next block's
+// scores early too needs registers that only two warpgroups would have, and two are slower.
 // A launch that cannot fill the card uses fewer warpgroups a block, and so more multiprocessors.
 #include "attention_fp8.cuh"
 #include "tma.cuh"
@@ -21,6 +21,7 @@ struct Shared {
 #if FP8
   Fp8Softmax<WORKERS>::Totals totals;
 #endif
+  u32 bias_root[32];
   BlockScales scales[STAGES];
   Ring<STAGES, 1> ring;
 };
@@ -33,6 +34,8 @@ DEVICE void set_up(Shared& shared, const AttentionArgs& a) {
     const i8* from = a.q + query_index(a, first_query(a) + row) * HEAD_DIM + byte;
     *reinterpret_cast<uint4*>(shared.queries + swizzled<HEAD_DIM>(row, byte)) = load16(from);
   }
+  // In E5M2, 1024, 512, 512 and 0: eight times the sum of their squares is BIAS.
+  if (threadIdx.x < 32) shared.bias_root[threadIdx.x] = 0x00606064;
   constexpr u32 FOUR_FP8_ONES = 0x38383838;
   if (int(threadIdx.x) < ONES_BYTES / 4)
     for (Stage& stage : shared.stages) reinterpret_cast<u32*>(stage.values + TILE_BYTES)[threadIdx.x] = FOUR_FP8_ONES;
@@ -51,6 +54,13 @@ DEVICE void feed(Shared& shared, const AttentionArgs& a) {
     copy_bytes(shared_address(stage.values), a.kv.values + block * TILE_BYTES, TILE_BYTES, barrier);
     copy_bytes(shared_address(shared.scales + at.stage), &a.kv.notes[block].scales, sizeof(BlockScales), barrier);
   }
+}
+
+// The main loop has no register to keep it in.
+DEVICE u32 lane_afresh() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %laneid;" : "=r"(lane));
+  return lane;
 }
 
 // A warpgroup's way through the ring. Bookkeeping is done while a product runs, since a warp is idle then anyway.
@@ -73,16 +83,18 @@ struct Walk {
 
   DEVICE u64 values(int step) const { return tile_descriptor<BLOCK>(keys + TILE_BYTES / 16, step); }
 
-  DEVICE Scores<false> score(u32 (&words)[64], BlockScales& scales, int keys_left) const {
+  // A product of floats starts the sums at BIAS, for less than the 64 additions that a lane would need afterwards.
+  DEVICE Scores score(u32 (&words)[64], BlockScales& scales, int keys_left) const {
     wgmma_begin();
+    wgmma_square(words, shared.bias_root);
     UNROLL for (int i = 0; i < HEAD_DIM / 32; ++i)
-      wgmma_s8<BLOCK>(words, tile_descriptor<HEAD_DIM>(queries, i), tile_descriptor<HEAD_DIM>(keys, i), i > 0);
+      wgmma_s8<BLOCK>(words, tile_descriptor<HEAD_DIM>(queries, i), tile_descriptor<HEAD_DIM>(keys, i), true);
     wgmma_commit();
     scales = shared.scales[at.stage];
-    const float key_scale = shared.scales[at.stage].key[threadIdx.x % 4];
+    const float key_scale = shared.scales[at.stage].key[lane_afresh() % 4];
     wgmma_wait<0>();
     pin(words);
-    return Scores<false>(words, q_scales, key_scale, keys_left);
+    return Scores(words, q_scales, key_scale, keys_left);
   }
 
   // Waits for the product with V, and moves on.
@@ -107,12 +119,12 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   const auto take_block = [&](int keys_left, bool first, bool last) {
     u32 words[64], p[16];
     BlockScales scales;
-    const Scores<false> scores = walk.score(words, scales, keys_left);
-    softmax.probabilities(scores, scales.log2_value, first, p);
-    pin(softmax.sums), pin(p);
-    wgmma_begin();
-    UNROLL for (int i = 0; i < BLOCK / 32; ++i)
-      wgmma_fp8<HEAD_DIM + 8>(softmax.sums, p + 4 * i, walk.values(i), i || !first);
+    const Scores scores = walk.score(words, scales, keys_left);
+    softmax.probabilities(scores, scales.log2_value, first, p, [&](int step, u32 (&some)[4]) {
+      if (step == 0) pin(softmax.sums);
+      pin(some), wgmma_begin();
+      wgmma_fp8<HEAD_DIM + 8>(softmax.sums, some, walk.values(step), step || !first);
+    });
     wgmma_commit();
     walk.finish_block(last);
     pin(softmax.sums);
@@ -136,10 +148,10 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   _Pragma("unroll 1") for (int keys_left = a.kv.length; keys_left > 0; keys_left -= BLOCK) {
     u32 words[64], p[16], product[OUT_WORDS];
     BlockScales scales;
-    softmax.probabilities(walk.score(words, scales, keys_left), p);
-    pin(p);
-    wgmma_begin();
-    UNROLL for (int i = 0; i < BLOCK / 32; ++i) wgmma_u8_s8<HEAD_DIM>(product, p + 4 * i, walk.values(i), i > 0);
+    softmax.probabilities(walk.score(words, scales, keys_left), p, [&](int step, u32 (&some)[4]) {
+      pin(some), wgmma_begin();
+      wgmma_u8_s8<HEAD_DIM>(product, some, walk.values(step), step > 0);
+    });
     wgmma_commit();
     softmax.weigh(p, scales.value);
     walk.finish_block(keys_left <= BLOCK);

@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
     u32 words[64], p[16], product[OUT_WORDS];
     multiply<HEAD_DIM, BLOCK>(words, q, ring + reading, [](auto... operands) { mma_s8(operands...); });
     if (lags) meet();
-    softmax.probabilities(Scores<true>(words, q_scales, key_scale, keys_left), p);
+    softmax.probabilities(Scores(words, q_scales, key_scale, keys_left), p, [](auto&&...) {});
     multiply<BLOCK, HEAD_DIM>(product, p, ring + reading + TILE_BYTES,
                               [](auto... operands) { mma_u8_s8(operands...); });
     softmax.weigh(p, value_scale);

@@ -32,8 +32,7 @@ DEVICE i64 query_index(const AttentionArgs& a, int query) {
   return (blockIdx.z * a.queries + min(query, int(a.queries) - 1)) * a.heads + blockIdx.y;
 }
 
-// A block's scores. With BIASED, their sums started at BIAS_BITS.
-template <bool BIASED>
+// A block's scores, whose sums started at BIAS_BITS.
 struct Scores {
   u32 (&words)[64];
   float scales[2];
@@ -44,7 +43,7 @@ struct Scores {
     if (keys_left >= BLOCK) return;
     const int left = keys_left - threadIdx.x % 4 * 4;
     UNROLL for (int i = 0; i < 64; ++i)
-      if (i / 8 * 16 + i / 4 % 2 * 2 + i % 2 >= left) words[i] = __float_as_uint(-1e20f) - (BIASED ? 0 : BIAS_BITS);
+      if (i / 8 * 16 + i / 4 % 2 * 2 + i % 2 >= left) words[i] = __float_as_uint(-1e20f);
     if (left <= 0) scales[0] = scales[1] = 1.f;
   }
 
@@ -52,20 +51,19 @@ struct Scores {
   DEVICE float peak(int r) const {
     int even = words[2 * r], odd = words[2 * r + 1];
     UNROLL for (int i = 4 + 2 * r; i < 64; i += 4) even = max(even, int(words[i])), odd = max(odd, int(words[i + 1]));
-    return (BIASED ? __int_as_float(max(even, odd)) - BIAS : float(max(even, odd))) * scales[r];
+    return (__int_as_float(max(even, odd)) - BIAS) * scales[r];
   }
 
   // 2 ^ (logit + offset) as the A fragments for V: four words for each 32 keys, of which word i belongs to row i % 2.
-  // ptxas would do all the cheap steps first, and leave the exponential unit idle meanwhile. With PACED, each word
-  // takes in one bit of an earlier one, far below the scores' own rounding, and so waits for its turn.
-  template <bool PACED, class Pack>
-  DEVICE void exponentiate(const float (&offsets)[2], u32 (&p)[16], Pack four) const {
+  // `ready` gets each four, and their number, as soon as they exist.
+  template <class Pack, class Ready>
+  DEVICE void exponentiate(const float (&offsets)[2], u32 (&p)[16], Pack four, Ready ready) const {
     UNROLL for (int i = 0; i < 16; ++i) {
-      const u32 bias = (BIASED ? 0 : BIAS_BITS) + (PACED && i >= 4 ? p[i - 4] >> 31 : 0);
       const float scale = scales[i % 2], offset = fmaf(-BIAS, scale, offsets[i % 2]);
-      const auto power = [&](u32 word) { return fast_exp2(fmaf(__uint_as_float(word + bias), scale, offset)); };
+      const auto power = [&](u32 word) { return fast_exp2(fmaf(__uint_as_float(word), scale, offset)); };
       const u32* s = words + i / 2 * 8 + i % 2 * 2;
       p[i] = four(power(s[0]), power(s[1]), power(s[4]), power(s[5]));
+      if (i % 4 == 3) ready(i / 4, reinterpret_cast<u32(&)[4]>(p[i - 3]));
     }
   }
 };
@@ -112,18 +110,19 @@ DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums
 
 // Softmax for unsigned 8-bit P times INT8 V. Every block's own largest logit becomes 255, so a quiet block keeps its
 // detail; its int32 product then joins float32 sums with a weight. Either way that costs two instructions a word.
-// With BIASED, one removes the bias as it weighs, and the other rescales the sums as it adds. Without, one converts
-// and the other adds, and the sums are rescaled only when a logit passes their reference by far, which is rare.
+// With BIASED products, one removes the bias as it weighs, and the other rescales the sums as it adds. Without, one
+// converts and the other adds, and the sums are rescaled only in the rare case that a logit far passes their reference.
 template <bool BIASED>
 struct IntegerSoftmax {
   static constexpr float LOG2_255 = 7.994353f, FAR = BIASED ? 0.f : 24.f;
   float sums[OUT_WORDS] = {}, denominators[2] = {}, references[2] = {NO_REFERENCE, NO_REFERENCE};
   float peaks[2], weights[2], factors[2];
 
-  DEVICE void probabilities(Scores<BIASED> scores, u32 (&p)[16]) {
+  template <class Ready>
+  DEVICE void probabilities(Scores scores, u32 (&p)[16], Ready ready) {
     UNROLL for (int r = 0; r < 2; ++r) peaks[r] = quad_max(scores.peak(r));
     const float offsets[2] = {LOG2_255 - peaks[0], LOG2_255 - peaks[1]};
-    scores.template exponentiate<false>(offsets, p, [](auto... x) { return pack_probabilities(x...); });
+    scores.exponentiate(offsets, p, [](auto... x) { return pack_probabilities(x...); }, ready);
   }
 
   // Comes between a block's `probabilities` and its `accumulate`.

@@ -1,8 +1,8 @@
 // The INT8 GEMM for Hopper; gemm_epilogue.cuh has the formula.
 //
-// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA; two warpgroups multiply
-// 64 rows each, and meanwhile store the tile before. The two blocks of a cluster sit one above the other, and each
-// fetches half of their shared B tile for both, which takes a third off the traffic from L2.
+// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA; two warpgroups
+// multiply 64 rows each, and meanwhile store the tile before. The two blocks of a cluster sit one above the other, and
+// each fetches half of their shared B tile for both, which takes a third off the traffic from L2.
 #include "gemm_epilogue.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"

@@ -60,6 +60,13 @@ DEVICE void wgmma_s8(u32* d, u64 a, u64 b, bool add) {
   else WGMMA("n256k32.s32.s8.s8", 128, "+r", "%130", "%128, %129, add", FROM_SHARED);
 }
 
+// d = tile * tile, over 128 columns, for 128 bytes of E5M2 that repeat all over the tile.
+DEVICE void wgmma_square(u32* d, const void* pattern) {
+  const u64 a = tile_address(pattern), b = a;  // no swizzle, and strides of zero
+  const bool add = false;
+  WGMMA("n128k32.f32.e5m2.e5m2", 64, "+r", "%66", "%64, %65, add, 1, 1", FROM_SHARED);
+}
+
 template <class E>
 DEVICE void wgmma_16bit(u32 (&d)[128], u64 a, u64 b, bool add) {
   if constexpr (E::IS_HALF) WGMMA("n256k16.f32.f16.f16", 128, "+r", "%130", "%128, %129, add, 1, 1, 0, 0", FROM_SHARED);

@@ -65,6 +65,18 @@ def test_the_epilogue_matches_the_reference_in_place(backend, dtype, rank, gate_
     assert torch.equal(around[:, -8:], expected[:, -8:])
 
 
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("inputs", [256, 1024, 1280, 5120])
+def test_a_tile_is_stored_whole_however_short_the_next_product_is(backend, inputs):
+    rows, outputs = 5001, 3080  # several tiles for each multiprocessor
+    x, stream = gaussian(backend, rows, inputs), gaussian(backend, rows, outputs, seed=3)
+    dense, bias = layer(backend, inputs, outputs)
+    weight = Int8Weight(*quantize_weight(dense), bias)
+    expected = linear.apply(Rows(x), weight, residual=Residual(stream), backend="reference")
+    linear.apply(Rows(x), weight, residual=Residual(stream), out=stream, backend=backend)
+    assert (stream.float() - expected.float()).abs().max() < 0.13  # two steps of BF16, at the largest values
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_low_rank_branch_far_below_one_int8_step_keeps_its_effect(backend):
     x, (dense, _) = gaussian(backend, 64, 512, dtype=torch.float16), layer(backend, 512, 256, torch.float16)
