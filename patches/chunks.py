@@ -1,6 +1,5 @@
 """How much of a sequence is worked on at once. No choice here changes a result."""
 
-import operator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -64,7 +63,7 @@ def fastest_split(
     tokens = stream.shape[0]
     if tokens <= most:
         return [slice(0, tokens)]
-    return split(tokens, best_size(stream.device, operator.index(tokens + early), most, step, tilings), early)
+    return split(tokens, best_size(stream.device, tokens + early, most, step, tilings), early)
 
 
 def _rows(workspace: int, row_bytes: int) -> int:

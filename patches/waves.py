@@ -4,6 +4,8 @@ A kernel runs its tiles in waves, one tile on each multiprocessor, and a last wa
 """
 
 import functools
+import operator
+from typing import Any
 
 import torch
 
@@ -23,13 +25,17 @@ def of_linear(module: Module, parts: int = 1) -> Tiling:
 
 
 def of_attention(tile: int, heads: int, head_size: int, keys: int) -> Tiling:
-    return tile, heads, 2 * tile * head_size * keys
+    return tile, heads, 2 * tile * head_size * operator.index(keys)
+
+
+def best_size(device: torch.device, tokens: int, most: int, step: int, tilings: tuple[Tiling, ...]) -> int:
+    """A multiple of `step`, unless `most` is less. Under half of `most`, reading the weights again would cost more."""
+    return _as_constant(device, operator.index(tokens), operator.index(most), step, tilings)  # neither symbolic
 
 
 @torch.compiler.assume_constant_result
-def best_size(device: torch.device, tokens: int, most: int, step: int, tilings: tuple[Tiling, ...]) -> int:
-    """A multiple of `step`, unless `most` is less. Under half of `most`, reading the weights again would cost more."""
-    return _best_size(card_of(device).multiprocessors, tokens, most, step, tilings)
+def _as_constant(device: torch.device, *facts: Any) -> int:
+    return _best_size(card_of(device).multiprocessors, *facts)
 
 
 @functools.lru_cache(maxsize=256)
