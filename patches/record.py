@@ -20,7 +20,7 @@ class Memory:
     held_before: int
     peak_before: int
     peak_after: int
-    sampled: int  # the most that the guard saw inside the blocks; 0 if it watched none
+    sampled: int  # the most that the guard saw inside a block; 0 if it watched none
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ def _memory(memory: Memory) -> list[str]:
     if known:
         above, held = (known - memory.held_before) / 2**20, memory.held_before / 2**20
         figure = f"{above:,.0f} MiB above the {held:,.0f} MiB held as sampling began"
-        figure += "" if known == memory.peak_after else ", as sampled inside the blocks"
+        figure += "" if known == memory.peak_after else ", as sampled inside a block"
     else:
         figure = f"not known, but no more than an earlier peak of {memory.peak_after / 2**20:,.0f} MiB"
     return [figure, "This is PyTorch's count, without the weights that dynamic VRAM holds."]

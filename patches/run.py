@@ -69,7 +69,7 @@ class Run:
     ) -> Tensor:
         y = plain(linear.apply(rows, weight, residual=residual, out=out, backend=self.linear_backend))
         if watch := self.watch(y):  # a pass is at its fullest while a linear's input, codes and output all exist
-            watch.readings.note_memory()
+            watch.readings.note_memory(watch.block)
         return y
 
     def project_whole(self, x: Tensor, weight: Weight) -> Tensor:

@@ -23,37 +23,40 @@ class Readings:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._squares = torch.empty(_MOST_READINGS, 2, device=device)
+        self._norms = torch.empty(_MOST_READINGS, 2, device=device)
         self.subjects: list[tuple[str, str]] = []  # a block, and ATTENTION or LINEARS
         self.most_bytes = 0
+        self._gauged_block: str | None = None
 
-    def note_memory(self) -> None:
-        if self._squares.is_cuda:
-            counters = torch.cuda.memory_stats_as_nested_dict(self._squares.device)  # memory_allocated is slow
+    def note_memory(self, block: str) -> None:
+        """Asking is slow, and the first block to run speaks for the others."""
+        self._gauged_block = self._gauged_block or block
+        if block == self._gauged_block and self._norms.is_cuda:
+            counters = torch.cuda.memory_stats_as_nested_dict(self._norms.device)  # memory_allocated is slower still
             self.most_bytes = max(self.most_bytes, counters["allocated_bytes"]["all"]["current"])
 
     def add(self, block: str, kind: str, found: Tensor, expected: Tensor) -> None:
         if len(self.subjects) < _MOST_READINGS:
-            both = torch.stack([found - expected, expected]).float().flatten(1)
-            # A card takes 40 ms to load PyTorch's norms, and has its sums already.
-            torch.sum(both * both, 1, out=self._squares[len(self.subjects)])
+            for x, norm in zip((found - expected, expected), self._norms[len(self.subjects)], strict=True):
+                torch.linalg.vector_norm(x, dtype=torch.float32, out=norm)
             self.subjects.append((block, kind))
 
     def take_errors(self) -> dict[tuple[str, str], float]:
         """Relative L2: of attention over all its groups of heads, and of the worst linear."""
-        squares: dict[tuple[str, str], list[list[float]]] = {}
-        for subject, pair in zip(self.subjects, self._squares[: len(self.subjects)].tolist(), strict=True):
-            squares.setdefault(subject, []).append(pair)
+        norms: dict[tuple[str, str], list[list[float]]] = {}
+        for subject, pair in zip(self.subjects, self._norms[: len(self.subjects)].tolist(), strict=True):
+            norms.setdefault(subject, []).append(pair)
         self.subjects = []
-        return {subject: _error(pairs, pooled=subject[1] == ATTENTION) for subject, pairs in squares.items()}
+        return {subject: _error(pairs, pooled=subject[1] == ATTENTION) for subject, pairs in norms.items()}
 
 
-def _error(squares: list[list[float]], pooled: bool) -> float:
+def _error(norms: list[list[float]], pooled: bool) -> float:
     if pooled:
-        squares = [[sum(column) for column in zip(*squares, strict=True)]]
+        norms = [[math.hypot(*column) for column in zip(*norms, strict=True)]]
     # A result of zeros has no relative error, and what is not finite stops the run elsewhere.
-    ratios = (difference / size for difference, size in squares if size and math.isfinite(difference + size))
-    return math.sqrt(max(ratios, default=0.0))
+    return max(
+        (difference / size for difference, size in norms if size and math.isfinite(difference + size)), default=0.0
+    )
 
 
 @dataclass(frozen=True)
