@@ -17,11 +17,12 @@ struct Stage {
 
 struct Shared {
   Stage stages[STAGES];
+  // Only 128 bytes are read, but compute-sanitizer takes a whole tile to follow. The rest keeps the queries aligned.
+  u32 bias_root[256];
   u8 queries[64 * GROUPS * HEAD_DIM];
 #if FP8
   Fp8Softmax<WORKERS>::Totals totals;
 #endif
-  u32 bias_root[32];
   BlockScales scales[STAGES];
   Ring<STAGES, 1> ring;
 };

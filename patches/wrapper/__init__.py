@@ -94,9 +94,8 @@ def _patched(source: Module, settings: Settings, model: Patcher) -> Module:
     )
     guard, paths = Guard(run, settings, model.load_device), module_names(network)
     runs = {block: guard.run_of(paths[block]) for block in blocks}
-    fused = 0
-    if run.fuses_blocks:
-        fused = _fuse_blocks(runs)
+    fused = _fuse_blocks(runs) if run.fuses_blocks else 0
+    if fused:
         patch_outer(network)
     int8 = sum(_patch_parts(block, own_run) for block, own_run in runs.items())
     levels = Counter({"fused, where a call allows": fused, "on WanVideoWrapper's forward": len(blocks) - fused})
