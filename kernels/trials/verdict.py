@@ -15,19 +15,19 @@ class Verdict(NamedTuple):
     seconds: Sequence[float] = ()  # at each rung of the ladder, the last dimension changing fastest
 
     def seconds_at(self, ladder: Ladder, size: Size) -> float:
-        """A call's time is linear in each dimension of its size, so it is read off the line through the nearest rungs.
+        """A call's time is linear in each dimension of its size, so between rungs it is interpolated.
 
-        Below the ladder it is the time at the first rung, and for dimensions that `size` leaves out, at the last.
+        Beyond the ladder, and for dimensions that `size` leaves out, it is the time at the ladder's end. A line drawn
+        further would flatter a backend whose last rungs were still bound by Python, and so look flat.
         """
         times = self.seconds
         for dimension, rungs in enumerate(ladder):
-            wanted = max(rungs[0], size[dimension]) if dimension < len(size) else rungs[-1]
-            above = min(bisect.bisect_left(rungs, wanted), len(rungs) - 1)
+            wanted = max(rungs[0], min(size[dimension], rungs[-1])) if dimension < len(size) else rungs[-1]
+            above = bisect.bisect_left(rungs, wanted)
             below, stride = max(above - 1, 0), len(times) // len(rungs)
             share = (wanted - rungs[below]) / max(rungs[above] - rungs[below], 1)
             pairs = ((times[below * stride + at], times[above * stride + at]) for at in range(stride))
-            # Noise can tilt a flat line downward.
-            times = [max(low + share * (high - low), min(low, high)) for low, high in pairs]
+            times = [low + share * (high - low) for low, high in pairs]
         return times[0]
 
 

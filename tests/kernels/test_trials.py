@@ -181,19 +181,21 @@ def test_the_fastest_wins_and_in_a_near_tie_the_closer_and_smaller(
 
 
 @given(size=st.tuples(st.integers(1, 60), st.integers(1, 40_000), st.integers(1, 40_000)))
-def test_times_between_and_beyond_the_rungs_follow_their_line(size):
+def test_times_between_rungs_are_interpolated_and_beyond_them_held(size):
     def cost(heads, queries, keys):
         return 50 + heads * (3 * queries + 5 * keys + queries * keys)
 
     ladder = ((2, 16), (256, 1024, 16384), (256, 4096, 16384))
     verdict = Verdict(seconds=[cost(*rung) for rung in itertools.product(*ladder)])
-    held = [max(rungs[0], value) for rungs, value in zip(ladder, size, strict=True)]
+    held = [max(rungs[0], min(value, rungs[-1])) for rungs, value in zip(ladder, size, strict=True)]
     assert verdict.seconds_at(ladder, size) == pytest.approx(cost(*held))
     assert verdict.seconds_at(ladder, ()) == cost(16, 16384, 16384)
 
 
-def test_a_time_that_noise_made_fall_does_not_go_on_falling():
-    assert Verdict(seconds=[1.0, 0.9]).seconds_at(((1, 2),), (100,)) == 0.9
+def test_a_backend_that_was_bound_by_python_does_not_win_beyond_the_ladder():
+    ladder, size = ((3, 24), (4096, 16384)), (40, 32760)
+    exact, flat = Verdict(seconds=[20, 25, 48, 178]), Verdict(seconds=[420, 425, 430, 434])
+    assert exact.seconds_at(ladder, size) < flat.seconds_at(ladder, size)
 
 
 @pytest.mark.parametrize(
