@@ -59,7 +59,9 @@ def _converted(model: Patcher, path: str, source: Module) -> Module:
         weight = weight.dequantize()
     # The quantiser rounds to its input's type on the way, and FP16 does so more finely than BF16.
     codes, scales = quantize_weight(weight.to(torch.float16))
-    state = int8_state(codes.to(model.offload_device), scales.to(model.offload_device))
+    # A copy from the card would fault its fresh pages in one at a time, where zeroing does so on every core.
+    kept = torch.zeros_like(codes, device=model.offload_device).copy_(codes)
+    state = int8_state(kept, scales.to(model.offload_device))
     if source.bias is not None:
         state["bias"] = _unpatched(model, path, source, "bias")
     linear = _operations(model.model.get_dtype_inference()).Linear
