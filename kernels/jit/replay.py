@@ -22,8 +22,10 @@ def replayed(launcher: Callable[P, None]) -> Callable[P, None]:
 
     @functools.wraps(launcher)
     def call(*args: Any) -> None:
-        key = tuple([(x.data_ptr(), x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in args])
-        if (launches := remembered.get(key)) is not None:
+        facts: list[Any] = []  # flat, as nested keys are objects enough to set off a full garbage collection
+        for x in args:
+            facts += (x.data_ptr(), *x.shape, *x.stride(), x.dtype) if isinstance(x, Tensor) else (x,)
+        if (launches := remembered.get(key := tuple(facts))) is not None:
             for launch in launches:
                 launch()
             return
