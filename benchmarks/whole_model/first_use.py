@@ -1,5 +1,6 @@
 """What Thyme adds to the first run of a process: with empty caches and a full card, and then in a later process."""
 
+import gc
 import json
 import os
 import subprocess
@@ -53,6 +54,7 @@ def _in_this_process(full_card: bool) -> Figures:
         return time.perf_counter() - started
 
     host.sample(model, WORKLOAD.size, steps=1, cfg=1.0)  # what ComfyUI itself does once is not Thyme's
+    gc.collect()  # as ComfyUI does between prompts; or a collection that the imports made due may fall in the run
     torch.cuda.empty_cache()
     taken = torch.cuda.mem_get_info()[0] - LEFT_FREE if full_card else 0
     first = run([torch.empty(taken, dtype=torch.uint8, device=DEVICE)])

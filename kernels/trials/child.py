@@ -3,6 +3,7 @@
 A cloned pack has only the name that ComfyUI made up, and Windows' portable Python ignores PYTHONPATH.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -14,5 +15,9 @@ if __name__ == "__main__":
     pack, sys.path[:], request = pickle.load(sys.stdin.buffer)
     sys.modules[pack] = ModuleType(pack)
     sys.modules[pack].__path__ = [str(Path(__file__).parents[2])]
-    importlib.import_module(f"{pack}.kernels.trials.examiner").serve(request)
+    gc.disable()  # importing PyTorch makes no garbage, and looking for some takes a fifth of its time
+    examiner = importlib.import_module(f"{pack}.kernels.trials.examiner")
+    gc.freeze()
+    gc.enable()
+    examiner.serve(request)
     os._exit(0)  # a tidy exit takes a second, and the parent is waiting for the card's memory

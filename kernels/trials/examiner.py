@@ -10,7 +10,7 @@ import re
 import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -39,21 +39,20 @@ def serve(request: bytes) -> None:
 def examine(request: bytes, send: Send) -> None:
     """Sends ("begin", trial, backend or None, share of the trial done) and ("verdict", trial, backend, verdict)."""
     trials = pickle.loads(request)
-    with torch.inference_mode():
-        _compile_side_by_side([(exam, card) for _, exam, card, _ in trials])
+    with torch.inference_mode(), ThreadPoolExecutor(os.cpu_count()) as compilers:
+        _start_compiling(compilers, [(exam, card) for _, exam, card, _ in trials])
         for number, exam, card, pickled in trials:
             with torch.cuda.device(exam.call.device if exam.call.device.type == "cuda" else -1):
-                _Examiner(number, exam, card, send).examine(pickled)
+                _Examiner(number, exam, card, send).examine(pickled, compilers)
 
 
-def _compile_side_by_side(exams: list[tuple[Exam, Card]]) -> None:
+def _start_compiling(compilers: Executor, exams: list[tuple[Exam, Card]]) -> None:
     compilable = [
         (exam, card.arch) for exam, card in exams if card.arch in TENSOR_CORE_ARCHS and not compiler_fault(card.arch)
     ]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        # A failure comes up again when a backend loads the kernel, and is then that backend's.
-        for wanted in dict.fromkeys((variant, arch) for exam, arch in compilable for variant in exam.variants(arch)):
-            pool.submit(build, *wanted)
+    # A failure comes up again when a backend loads the kernel, and is then that backend's.
+    for wanted in dict.fromkeys((variant, arch) for exam, arch in compilable for variant in exam.variants(arch)):
+        compilers.submit(build, *wanted)
 
 
 class _Examiner:
@@ -64,13 +63,16 @@ class _Examiner:
         self.errors: dict[str, float] = {}
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
 
-    def examine(self, pickled: dict[str, bytes]) -> None:
+    def examine(self, pickled: dict[str, bytes], compilers: Executor) -> None:
         self._begin(None)
         checks = list(self.exam.checks())
-        for name, backend in pickled.items():
+        # Ours come first in the list. The others take seconds to import, and meanwhile ours compile.
+        for name, backend in reversed(pickled.items()):
             with self._blaming(name):
                 self._admit(pickle.loads(backend), checks)
             self.share_done += 0.5 / len(pickled)
+        self._begin(None)
+        compilers.shutdown()  # a busy CPU would skew the times
         sizes = list(itertools.product(*self.exam.ladder))
         for size in sizes:
             self._begin(None)
