@@ -37,7 +37,7 @@ class Guard:
         self.findings: dict[tuple[str, str], Finding] = {}
         self.readings: Readings | None = None
         self._watched_stages: set[int] = set()
-        self._watching = False
+        self._watching, self._turn = False, 0
         self.due = 0  # how many more forwards may be watched to get the next readings
         for run in self.blocks.values():
             vars(run).update(vars(self.run))
@@ -74,6 +74,7 @@ class Guard:
         finally:
             self._watch(False)
             self.due = 0 if self.readings.subjects else self.due - 1
+            self._turn += bool(self.readings.subjects)
 
     def end_step(self) -> None:
         """Waits for the card, if there is anything to read."""
@@ -98,10 +99,8 @@ class Guard:
         run = self.blocks[block]
         run.posted_watch = None
         if self._watching and self.readings is not None:
-            linears = self.budgets[LINEARS] and run.linear_backend != "exact"
-            run.posted_watch = Watch(
-                self.readings, block, bool(self.budgets[ATTENTION]), run.linear_backend if linears else None
-            )
+            linear_backend = run.linear_backend if self.budgets[LINEARS] and run.linear_backend != "exact" else None
+            run.posted_watch = Watch(self.readings, block, bool(self.budgets[ATTENTION]), linear_backend, self._turn)
 
 
 def _move(run: Run, kind: str) -> str:

@@ -97,8 +97,7 @@ class _Sequence:
     def begin_watch(self, watch: Watch) -> None:
         self.watch, part = watch, watch.tokens(len(self.branch.source))
         rows = self.branch.read(part)
-        for weight in (self.q, self.k, self.v):
-            watch.linear(rows, weight)
+        watch.linear(rows, self.v, self.q, self.k)
         if watch.checks_attention and self.backend.name != "exact":
             self.watched_q = self.backend.enter(self._heads(rows, self.q), self.q_entry.at(part))[0]
 

@@ -75,9 +75,7 @@ class CrossAttention:
         def project(context: Tensor) -> Memory:
             rows = Rows(context.reshape(-1, context.shape[2]))
             if watch := self.run.watch(context):
-                sampled = Rows(context[0, watch.tokens(context.shape[1])])
-                for weight in weights:
-                    watch.linear(sampled, weight)
+                watch.linear(Rows(context[0, watch.tokens(context.shape[1])]), *weights)
             keys, values = (self.run.project(rows, weight).unflatten(0, context.shape[:2]) for weight in weights)
             return normed(keys), values
 

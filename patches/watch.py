@@ -67,6 +67,7 @@ class Watch:
     block: str
     checks_attention: bool
     linear_backend: str | None  # None where the linears go unchecked
+    turn: int  # how many of the run's forwards were watched before
 
     def tokens(self, count: int) -> slice:
         return sample_positions(count, _TOKENS)
@@ -76,7 +77,9 @@ class Watch:
         tokens = self.tokens(count)
         return chunk[(tokens.start - part.start) % tokens.step :: tokens.step].clone()
 
-    def linear(self, rows: Rows, weight: Weight) -> None:
+    def linear(self, rows: Rows, *weights: Weight) -> None:
+        """Linears that read the same rows share most of their error, so they take turns."""
+        weight = weights[self.turn % len(weights)]
         if self.linear_backend is not None and isinstance(weight, Int8Weight):
             some = weight.outputs(0, _OUTPUTS)
             found = linear.apply(rows, some, backend=self.linear_backend)

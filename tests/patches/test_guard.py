@@ -68,6 +68,20 @@ def test_a_linear_whose_input_has_outliers_moves_its_block_to_16_bits(host, thym
     assert moves(seen(getattr(thyme, patch)(host.load("loud-mlp", state)))) == {("blocks.1", "linears"): ["exact"]}
 
 
+@pytest.mark.parametrize("layer", ["q", "k", "v"])
+def test_each_of_the_linears_that_share_their_rows_gets_its_turn(host, thyme, layer):
+    state = dict(thyme.weights("wan", layers=2))
+    # One channel takes each row's whole range. It swamps the other two layers' error, and this one ignores it.
+    state["blocks.1.modulation"] = state["blocks.1.modulation"].clone()
+    state["blocks.1.modulation"][0, 0, 5] = 3000
+    key = f"blocks.1.self_attn.{layer}.weight"
+    state[key] = state[key].index_fill(1, torch.tensor([5]), 0)
+    model = thyme.both(host.load("loud-input", state))
+    thyme.sample(model, steps=7, cfg=1.0)
+    findings = host.module("patches.record").last_run(model).findings
+    assert (findings["blocks.0", "linears"].moves, findings["blocks.1", "linears"].moves) == ([], ["exact"])
+
+
 def test_chunks_do_not_change_what_it_sees(thyme, seen, chunk_rows):
     model = thyme.both(thyme.model("wan"))
     whole = seen(model, steps=1)
