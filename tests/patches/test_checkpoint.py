@@ -127,15 +127,14 @@ def test_no_converted_layer_outlives_the_next(host, thyme, save, monkeypatch):
     from torch.multiprocessing.reductions import StorageWeakRef
 
     convert, made, alive = host.module("patches.convert"), [], []
-    quantize = convert.quantize_weight
+    int8_state = convert.int8_state
 
-    def watched(weight):
-        alive.append(sum(not codes.expired() for codes in made))
-        codes, scales = (part.cpu() for part in quantize(weight))
+    def watched(codes, scales):
+        alive.append(sum(not earlier.expired() for earlier in made))
         made.append(StorageWeakRef(codes.untyped_storage()))
-        return codes, scales
+        return int8_state(codes, scales)
 
-    monkeypatch.setattr(convert, "quantize_weight", watched)
+    monkeypatch.setattr(convert, "int8_state", watched)
     save(thyme.load("wan"))
     assert len(made) == 20
     assert max(alive) == 1
