@@ -127,14 +127,15 @@ def test_no_converted_layer_outlives_the_next(host, thyme, save, monkeypatch):
     from torch.multiprocessing.reductions import StorageWeakRef
 
     convert, made, alive = host.module("patches.convert"), [], []
-    int8_state = convert.int8_state
+    converted = convert._converted
 
-    def watched(codes, scales):
-        alive.append(sum(not earlier.expired() for earlier in made))
-        made.append(StorageWeakRef(codes.untyped_storage()))
-        return int8_state(codes, scales)
+    def watched(*args):
+        alive.append(sum(not codes.expired() for codes in made))
+        layer = converted(*args)
+        made.append(StorageWeakRef(layer.weight._qdata.untyped_storage()))
+        return layer
 
-    monkeypatch.setattr(convert, "int8_state", watched)
+    monkeypatch.setattr(convert, "_converted", watched)
     save(thyme.load("wan"))
     assert len(made) == 20
     assert max(alive) == 1
