@@ -151,6 +151,6 @@ def test_a_run_below_an_earlier_peak_still_reports_its_own(host, thyme):
     ("peak_before", "sampled", "expected"),
     [(2, 2, "2,048 MiB above the 1,024"), (3, 2, "1,024 MiB above the 1,024"), (3, 0, "not known")],
 )
-def test_the_processs_peak_is_this_runs_only_if_the_run_raised_it(host, peak_before, sampled, expected):
+def test_a_peak_is_this_runs_only_if_the_run_raised_it(host, peak_before, sampled, expected):
     memory = host.module("patches.record").Memory(1 << 30, peak_before << 30, 3 << 30, sampled << 30)
     assert host.module("patches.report")._memory(memory)[0].startswith(expected)

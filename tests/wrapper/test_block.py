@@ -112,6 +112,13 @@ def test_the_head_is_the_wrappers(wrapper, host, monkeypatch, timesteps):
         assert relative_error(head(x, e), type(head).forward(head, x, e)) < 0.002
 
 
+def test_slicing_the_head_leaves_the_sample_as_it_is(wrapper, host, monkeypatch):
+    model = wrapper.both(wrapper.model())
+    _, whole = updates(wrapper, model, per_frame=True)  # with one timestep, the head is never sliced
+    monkeypatch.setattr(host.module("patches.wrapper.outer"), "OUTER_ROWS", 128)
+    assert relative_error(updates(wrapper, model, per_frame=True)[1], whole) < 0.001
+
+
 def test_a_wrapper_whose_head_has_changed_keeps_it(wrapper, notices, monkeypatch):
     kind = type(wrapper.model().model.diffusion_model.head)
     monkeypatch.setattr(kind, "forward", lambda *args, forward=kind.forward, **kwargs: 2 * forward(*args, **kwargs))
