@@ -17,7 +17,7 @@ from . import probe
 def patch_outer(network: Module) -> None:
     embedding, head = network.original_patch_embedding, network.head
     if type(embedding).__name__ == "Conv3d" and only_cuts_patches(embedding):
-        embedding.forward = lambda latent: embed(latent, embedding.weight, embedding.bias)
+        embedding._conv_forward = embed
     if type(head).__name__ == "Head" and probe.head_agrees(type(head), _head):
         head.forward = functools.partial(_head, head)
     else:
