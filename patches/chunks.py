@@ -35,11 +35,10 @@ class Budget:
         """Whether `lowest` rules out holding 16-bit Q, K and V. It does not where they fit its least workspace."""
         return self.memory == "lowest" and 3 * stream.numel() * stream.element_size() > _WORKSPACES["lowest"][1]
 
-    def query_chunks(self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], tile: int) -> list[slice]:
-        return fastest_split(stream, _rows(self.beside_keys(stream), row_bytes), tilings, tile)
-
-    def key_chunks(self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], cached: int = 0) -> list[slice]:
-        return fastest_split(stream, _rows(self.beside_keys(stream), row_bytes), tilings, early=cached % KEY_BLOCK)
+    def chunks_beside_keys(
+        self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], step: int = KEY_BLOCK, early: int = 0
+    ) -> list[slice]:
+        return fastest_split(stream, _rows(self.beside_keys(stream), row_bytes), tilings, step, early)
 
     def chunks(self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...]) -> list[slice]:
         """For a pass that holds no K and V, and so has their memory too."""

@@ -13,6 +13,7 @@ from ..kernels.attention.prepared import PreparedKV
 from ..kernels.linear.operands import Rows, Weight
 from . import waves
 from .branch import Branch
+from .chunks import KEY_BLOCK
 from .kv_cache import KVCache
 from .run import Run
 from .settings import Module
@@ -55,7 +56,7 @@ class SelfAttention:
             output = held.linear(self.output)
             norms = [self._weight_and_eps(held, norm) for norm in self.norms]
             for item, branch in enumerate(branches):
-                turns = None if rope is None else rope[None, item if len(rope) > 1 else 0, :, 0]
+                turns = None if rope is None else rope[None, item if len(rope) > 1 else 0, : len(like), 0]
                 q_entry, k_entry = (Entry(*norm, turns, self.split_half) for norm in norms)
                 sequence = _Sequence(self, backend, branch, q, k, v, output, q_entry, k_entry)
                 if item == 0 and (watch := self.run.watch(like)):
@@ -115,16 +116,15 @@ class _Sequence:
 
         # At its fullest a chunk holds x's codes, Q, Q's codes and the output.
         row_bytes = source.shape[1] + heads * self.attention.head_size * (2 * source.element_size() + 1)
-        projection, output = self.attention.tilings
-        key_parts = run.budget.key_chunks(source, row_bytes, (projection, projection), cached)
+        projection, _ = self.attention.tilings
+        key_parts = run.budget.chunks_beside_keys(source, row_bytes, (projection, projection), early=cached % KEY_BLOCK)
         # Cached keys are no longer there to attend to exactly.
         exact = None if self.watched_q is None or cached else ExactRows(self.watched_q, kv.dim**-0.5)
         rows = self.branch.read(key_parts[0]) if len(key_parts) == 1 else None  # then it is quantised only once
         for part in key_parts:
             self._fill(kv, rows or self.branch.read(part), part, cached, exact)
-        tile, found = self.backend.query_tile, []
-        tilings = projection, waves.of_attention(tile, heads, kv.dim, kv.length), output
-        for part in key_parts if rows else run.budget.query_chunks(source, row_bytes, tilings, tile):
+        found = []
+        for part in key_parts if rows else self._query_parts(kv, row_bytes):
             attended = self._attend(kv, rows or self.branch.read(part), part)
             if self.watch is not None:
                 found.append(self.watch.among(attended, part, len(source)))
@@ -135,6 +135,11 @@ class _Sequence:
             self.watch.linear(Rows(sampled), self.output)
             if exact is not None:
                 self.watch.attention(sampled.unflatten(1, (heads, -1)), exact)
+
+    def _query_parts(self, kv: PreparedKV, row_bytes: int) -> list[slice]:
+        (projection, output), tile = self.attention.tilings, self.backend.query_tile
+        tilings = projection, waves.of_attention(tile, self.attention.heads, kv.dim, kv.length), output
+        return self.attention.run.budget.chunks_beside_keys(self.branch.source, row_bytes, tilings, tile)
 
     def _allocate(self, capacity: int) -> PreparedKV:
         part = sample_positions(len(self.branch.source))

@@ -30,7 +30,7 @@ def test_real_sizes_get_large_chunks_within_the_memory_we_promise(host, tokens, 
     stream = torch.empty(tokens, width, dtype=torch.float16, device="meta")
     attention_row, mlp_row = width + 5 * 128 * heads, width + 2 * wide + activated
     queries, rows = (
-        budget.query_chunks(stream, attention_row, (TILING,), 192),
+        budget.chunks_beside_keys(stream, attention_row, (TILING,), 192),
         budget.chunks(stream, mlp_row, (TILING,)),
     )
     assert min(queries[0].stop, rows[0].stop) >= 3000
@@ -40,7 +40,9 @@ def test_real_sizes_get_large_chunks_within_the_memory_we_promise(host, tokens, 
 
 def test_a_full_card_gets_smaller_chunks(host):
     chunks, stream = host.module("patches.chunks"), torch.empty(32760, 5120, dtype=torch.float16, device="meta")
-    roomy, full = (chunks.Budget("balanced", free).key_chunks(stream, 30720, (TILING,)) for free in (1 << 36, 1 << 29))
+    roomy, full = (
+        chunks.Budget("balanced", free).chunks_beside_keys(stream, 30720, (TILING,)) for free in (1 << 36, 1 << 29)
+    )
     assert len(full) > 2 * len(roomy)
     assert [part.start for part in full[1:]] == [part.stop for part in full[:-1]]
     assert all(part.start % 128 == 0 for part in full)
