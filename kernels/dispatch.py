@@ -20,6 +20,7 @@ class BackendUnavailableError(RuntimeError):
 
 
 B = TypeVar("B", bound=Backend)
+Decisions = dict[tuple[str, Call], Decision]  # by the backend that was asked for, and the call
 _dispatchers: dict[str, "Dispatcher[Any]"] = {}
 
 
@@ -30,8 +31,8 @@ class Dispatcher(Generic[B]):
         self.operation, self.exam_for = operation, exam_for
         self.backends = {backend.name: backend for backend in backends}
         # Only recent calls are in the cache that calls hit, so that knowing which were made costs them nothing.
-        self._choices: dict[tuple[str, Call], Decision] = {}
-        self._earlier: dict[tuple[str, Call], Decision] = {}
+        self._choices: Decisions = {}
+        self._earlier: Decisions = {}
         _dispatchers[operation] = self
 
     def choose(self, requested: str, call: Call) -> B:
@@ -72,9 +73,9 @@ class Dispatcher(Generic[B]):
         field = [each for each in self.backends.values() if each.competes(card) and not each.declines(exam.call)]
         return Trial(exam, card, tuple(field if set(able) & set(field) else able))
 
-    def recent(self) -> dict[Call, Decision]:
+    def recent(self) -> Decisions:
         """The calls since `forget_recent`."""
-        return {call: decision for (_, call), decision in self._choices.items()}
+        return dict(self._choices)
 
     def forget_recent(self) -> None:
         self._earlier |= self._choices

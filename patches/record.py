@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ..kernels import attention, linear, notices
-from ..kernels.backend import Call
-from ..kernels.decision import Decision
+from ..kernels.dispatch import Decisions
 from .guard import Finding, Guard
 from .settings import Module, Patcher, settings_of
 
@@ -25,8 +24,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Record:
-    attention: dict[Call, Decision]
-    linear: dict[Call, Decision]
+    attention: Decisions
+    linear: Decisions
     blocks: Counter[str]
     layers: Counter[str]
     weight_patches: Counter[str]

@@ -11,10 +11,10 @@ from ..doctor import machine
 from ..doctor.privacy import without_folders
 from ..kernels import attention, linear
 from ..kernels.advice import advice
+from ..kernels.attention.backend import STREAMED
 from ..kernels.backend import Backend, Call
 from ..kernels.cards import Card, card_of
-from ..kernels.decision import Decision
-from ..kernels.dispatch import Dispatcher
+from ..kernels.dispatch import Decisions, Dispatcher
 from . import wrapper
 from .guard import Finding
 from .record import Memory, Record, last_run
@@ -23,6 +23,7 @@ from .settings import ATTENTION, KEY, LINEARS, Patcher, Settings, settings_of
 _NOT_PATCHED = "This model has passed through none of Thyme's nodes. Connect the model that the sampler gets."
 _NOT_SAMPLED = "None yet. Connect the model that the sampler gets, and the sampler's output to passthrough."
 _COMPILED = "The model is compiled: backends and fallbacks show only from forwards that are traced or watched."
+_STREAMED = "A speed-up is of attention alone. The other backends' times include the block's norm and RoPE."
 
 
 def report_on(model: Patcher) -> str:
@@ -100,23 +101,24 @@ def _machine(card: Card) -> list[str]:
     ]
 
 
-def _backends(dispatcher: Dispatcher[Any], requested: str, decisions: dict[Call, Decision]) -> list[str]:
+def _backends(dispatcher: Dispatcher[Any], requested: str, decisions: Decisions) -> list[str]:
     if not decisions:
         return ["none of Thyme's was called"]
     lines = dict.fromkeys(
-        f"{decision.chosen} ran ({requested} was asked for): {_kind(call)}"
+        f"{decision.chosen} ran ({asked} was asked for): {_kind(call)}"
         + (
             f"; measured {decision.speedup:.2f} times as fast as exact"
             if decision.speedup and decision.chosen != "exact"
             else ""
         )
-        for call, decision in decisions.items()
+        for (asked, call), decision in decisions.items()
     )
     others: dict[str, list[str]] = {}
     for name, backend in dispatcher.backends.items():
         if all(name != decision.chosen for decision in decisions.values()):
             others.setdefault(_why_not(backend, requested, decisions), []).append(name)
-    return [*lines, *(f"not {', '.join(names)}: {cause}" for cause, names in others.items())]
+    streamed = any(decision.speedup and call.size[3:] == (STREAMED,) for (_, call), decision in decisions.items())
+    return [*lines, *(f"not {', '.join(names)}: {cause}" for cause, names in others.items()), *[_STREAMED] * streamed]
 
 
 def _kind(call: Call) -> str:
@@ -127,10 +129,10 @@ def _kind(call: Call) -> str:
     return ", ".join([_short(call.dtype), shape, *call.needs])
 
 
-def _why_not(backend: Backend, requested: str, decisions: dict[Call, Decision]) -> str:
+def _why_not(backend: Backend, requested: str, decisions: Decisions) -> str:
     """For the largest call that considered it, as that one matters most."""
-    for call in sorted(decisions, key=lambda call: -math.prod(call.size[:3])):
-        if cause := decisions[call].passed_over.get(backend.name):
+    for key in sorted(decisions, key=lambda key: -math.prod(key[1].size[:3])):
+        if cause := decisions[key].passed_over.get(backend.name):
             return cause
     return "it runs only when chosen by name" if requested == "auto" else f"the selector chose {requested}"
 

@@ -62,11 +62,19 @@ def test_every_backend_either_ran_or_has_a_reason_in_every_run(host, thyme, samp
     model = host.node("ThymeSagePatch", host.node("ThymeConvRotPatch", thyme.model("wan")))
     first, second = sampled(model), sampled(model)
     assert (first[title], first["Fallbacks"]) == (second[title], second["Fallbacks"])
-    ran = {line.split()[0] for line in first[title] if not line.startswith("not ")}
+    ran = {line.split()[0] for line in first[title] if " ran (" in line}
     others = [line[4:].split(": ")[0].split(", ") for line in first[title] if line.startswith("not ")]
     names = [*ran, *(name for group in others for name in group)]
     assert ran
     assert sorted(names) == sorted(host.module(f"kernels.{operation}").dispatcher.backends)
+
+
+def test_what_the_guard_asked_for_is_told_from_what_the_selector_did(host, thyme, report):
+    model = thyme.attention(host.load("loud-wan", models.with_outliers(thyme.weights("wan", layers=3), block=1)))
+    thyme.sample(model, steps=3)
+    ran = [line for line in report(model)["Attention backend"] if " ran (" in line]
+    accurate = [line.startswith("exact ran (exact was asked for)") for line in ran if "accurate" in line]
+    assert accurate == [False, True]
 
 
 @pytest.mark.parametrize(("patch", "part"), [("attention", "attention"), ("linears", "MLP")])
