@@ -10,7 +10,7 @@ import re
 import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -40,19 +40,19 @@ def examine(request: bytes, send: Send) -> None:
     """Sends ("begin", trial, backend or None, share of the trial done) and ("verdict", trial, backend, verdict)."""
     trials = pickle.loads(request)
     with torch.inference_mode(), ThreadPoolExecutor(os.cpu_count()) as compilers:
-        _start_compiling(compilers, [(exam, card) for _, exam, card, _ in trials])
+        builds = _start_compiling(compilers, [(exam, card) for _, exam, card, _ in trials])
         for number, exam, card, pickled in trials:
             with torch.cuda.device(exam.call.device if exam.call.device.type == "cuda" else -1):
-                _Examiner(number, exam, card, send).examine(pickled, compilers)
+                _Examiner(number, exam, card, send).examine(pickled, builds)
 
 
-def _start_compiling(compilers: Executor, exams: list[tuple[Exam, Card]]) -> None:
+def _start_compiling(compilers: Executor, exams: list[tuple[Exam, Card]]) -> list[Future[Any]]:
     compilable = [
         (exam, card.arch) for exam, card in exams if card.arch in TENSOR_CORE_ARCHS and not compiler_fault(card.arch)
     ]
     # A failure comes up again when a backend loads the kernel, and is then that backend's.
-    for wanted in dict.fromkeys((variant, arch) for exam, arch in compilable for variant in exam.variants(arch)):
-        compilers.submit(build, *wanted)
+    wanted = dict.fromkeys((variant, arch) for exam, arch in compilable for variant in exam.variants(arch))
+    return [compilers.submit(build, *each) for each in wanted]
 
 
 class _Examiner:
@@ -63,7 +63,7 @@ class _Examiner:
         self.errors: dict[str, float] = {}
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
 
-    def examine(self, pickled: dict[str, bytes], compilers: Executor) -> None:
+    def examine(self, pickled: dict[str, bytes], builds: list[Future[Any]]) -> None:
         self._begin(None)
         checks = list(self.exam.checks())
         # Ours come first in the list. The others take seconds to import, and meanwhile ours compile.
@@ -71,9 +71,12 @@ class _Examiner:
             with self._blaming(name):
                 self._admit(pickle.loads(backend), checks)
             self.share_done += 0.5 / len(pickled)
-        self._begin(None)
-        compilers.shutdown()  # a busy CPU would skew the times
         sizes = list(itertools.product(*self.exam.ladder))
+        for size in itertools.takewhile(lambda _: not all(each.done() for each in builds), sizes):
+            self._begin(None)
+            self._rehearse(self.exam.workload(size))
+        self._begin(None)
+        wait(builds)  # a busy CPU would skew the times
         for size in sizes:
             self._begin(None)
             self._time(self.exam.workload(size))
@@ -88,6 +91,12 @@ class _Examiner:
         backend.load(self.exam.call)
         self.standing[backend.name] = backend
         self.errors[backend.name] = max(_error(backend, check) for check in checks)
+
+    def _rehearse(self, workload: Callable[[Any], object]) -> None:
+        """Fills the wait for the compilers: cuDNN plans for each new size, which takes longer than to time it."""
+        for name, backend in list(self.standing.items()):
+            with self._blaming(name):
+                workload(backend)
 
     def _time(self, workload: Callable[[Any], object]) -> None:
         """In turns, so that all meet the same clocks and heat."""

@@ -18,6 +18,8 @@ def patch_outer(network: Module) -> None:
     embedding, head = network.original_patch_embedding, network.head
     if type(embedding).__name__ == "Conv3d" and only_cuts_patches(embedding):
         embedding._conv_forward = embed
+    else:
+        notice(f"{type(embedding).__name__} runs WanVideoWrapper's own forward: Thyme does not know this embedding")
     if type(head).__name__ == "Head" and probe.head_agrees(type(head), _head):
         head.forward = functools.partial(_head, head)
     else:

@@ -55,6 +55,6 @@ def hold_trials_here(monkeypatch, request):
         request.getfixturevalue("fresh_trials")
         monkeypatch.setattr(trials, "verdicts", REAL_VERDICTS)
         monkeypatch.setattr(supervisor, "run_child", run_child)
-        monkeypatch.setattr(examiner, "_start_compiling", lambda *_: None)
+        monkeypatch.setattr(examiner, "_start_compiling", lambda *_: [])
 
     return arrange

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import sys
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from comfy_thyme.kernels.backend import Call
 from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.dispatch import Dispatcher
 from comfy_thyme.kernels.linear.reference import ReferenceLinear
-from comfy_thyme.kernels.trials import Verdict, supervisor
+from comfy_thyme.kernels.trials import Verdict, examiner, supervisor
 
 CPU = torch.device("cpu")
 CALL = attention.call_of(CPU, torch.bfloat16, 128, "fast")
@@ -121,6 +122,23 @@ def test_exact_attention_that_fits_no_card_does_not_repeat_the_trial(in_a_new_pr
     decision, _ = in_a_new_process()
     assert (decision.chosen, decision.fallback) == ("quantizing", None)
     assert in_a_new_process() == (decision, False)
+
+
+def test_sizes_are_tried_while_kernels_compile_and_a_failure_there_is_the_backends(in_a_new_process, monkeypatch):
+    build = Future()
+
+    def attend(backend, q, k, *rest):
+        if k.shape[1] == attention.exam.LADDER[2][-1]:
+            build.set_result(None)
+            raise ValueError("too long")
+        return ExactAttention.attend(backend, q, k, *rest)
+
+    monkeypatch.setattr(examiner, "_start_compiling", lambda *_: [build])
+    monkeypatch.setattr(examiner, "wait", lambda _: build.result(timeout=0))
+    monkeypatch.setattr(Whole, "attend", attend)
+    decision, _ = in_a_new_process(Whole())
+    assert decision.chosen == "exact"
+    assert "too long" in decision.passed_over["whole"]
 
 
 def test_nothing_runs_unchecked_where_no_child_starts(fresh_trials, dispatcher_of, monkeypatch, tmp_path):

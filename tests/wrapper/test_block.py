@@ -126,6 +126,13 @@ def test_a_wrapper_whose_head_has_changed_keeps_it(wrapper, notices, monkeypatch
     assert "Head runs WanVideoWrapper's own forward" in notices()
 
 
+def test_an_embedding_that_does_more_than_cut_patches_stays_the_wrappers(wrapper, notices, monkeypatch):
+    model = wrapper.model()
+    monkeypatch.setattr(model.model.diffusion_model.original_patch_embedding, "dilation", (2, 1, 1))
+    assert_agrees(wrapper, model)
+    assert "Conv3d runs WanVideoWrapper's own forward" in notices()
+
+
 def test_a_block_with_a_hook_inside_is_not_fused(wrapper, fused, notices):
     model = wrapper.model()
     with model.model.diffusion_model.blocks[0].cross_attn.register_forward_hook(lambda _, __, result: 3 * result):
