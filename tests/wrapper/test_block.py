@@ -5,6 +5,7 @@ import torch
 
 from harness import models
 from harness.compare import relative_error
+from harness.measure import DEVICE
 
 BLOCKS = 2
 UPDATE_ERROR = 0.03
@@ -61,7 +62,7 @@ def test_image_to_video_is_fused(wrapper, fused, clip):
 
 def test_vaces_blocks_are_fused_and_still_add_their_hints(wrapper, fused):
     control = {
-        "vace_context": [noise(96, 5, 16, 16)],
+        "vace_context": [noise(96, 5, 16, 16).to(DEVICE)],
         "vace_scale": 1.0,
         "has_ref": False,
         "num_frames": 17,

@@ -110,7 +110,8 @@ def test_an_unmerged_lora_on_fp8_acts_as_on_16_bits(wrapper, form):
 
 @pytest.mark.parametrize("form", ["fp8", "scaled"])
 def test_a_lora_merged_into_fp8_keeps_its_effect(wrapper, form):
-    source = wrapper.load(form, lora=wrapper.lora(merge=True))
+    # On every layer: the wrapper's loader scales the others in place, and dynamic VRAM maps the file read-only.
+    source = wrapper.load(form, lora=wrapper.lora(models.lora(wrapper.state), merge=True))
     assert close(wrapper.sample(wrapper.both(source)), wrapper.sample(source))
 
 
