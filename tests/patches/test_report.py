@@ -62,11 +62,21 @@ def test_every_backend_either_ran_or_has_a_reason_in_every_run(host, thyme, samp
     model = host.node("ThymeSagePatch", host.node("ThymeConvRotPatch", thyme.model("wan")))
     first, second = sampled(model), sampled(model)
     assert (first[title], first["Fallbacks"]) == (second[title], second["Fallbacks"])
-    ran = {line.split()[0] for line in first[title] if " ran (" in line}
+    ran = {line.split()[0] for line in first[title] if not line.startswith(("not ", "A speed-up is "))}
     others = [line[4:].split(": ")[0].split(", ") for line in first[title] if line.startswith("not ")]
     names = [*ran, *(name for group in others for name in group)]
     assert ran
     assert sorted(names) == sorted(host.module(f"kernels.{operation}").dispatcher.backends)
+
+
+@pytest.mark.parametrize(("manner", "explained"), [("STREAMED", True), ("WHOLE", False)])
+def test_times_that_include_the_norm_and_rope_say_so(host, manner, explained):
+    attention = host.module("kernels.attention")
+    size = 24, 4096, 4096, getattr(attention.backend, manner)
+    call = attention.call_of(torch.device("cpu"), torch.float16, 128, "fast", size=size)
+    decision = host.module("kernels.decision").Decision("thyme", {}, None, 1.5)
+    lines = host.module("patches.report")._backends(attention.dispatcher, "auto", {("auto", call): decision})
+    assert ("norm and RoPE" in lines[-1]) == explained
 
 
 def test_what_the_guard_asked_for_is_told_from_what_the_selector_did(host, thyme, report):
