@@ -35,7 +35,7 @@ SHAPES = {  # heads, queries, keys
     "one-large-key": (8, 1024, 4096),
 }
 HEAD_SIZE = 128
-LOUD_CHANNELS = [19, 34, 67, 82]
+OUTLIER_CHANNELS = [19, 34, 67, 82]
 CAPTURED = ("dinov2", "smollm2")
 ERROR_LIMITS = {"thyme": 0.040, "thyme-accurate": 0.020, "thyme-mma": 0.020, "thyme-sage": 0.15, AUTO: 0.040}
 
@@ -44,7 +44,7 @@ def synthetic(report: Report, name: str, dtype: torch.dtype) -> None:
     heads, queries, keys = (2, 65, 300) if report.options.tiny else SHAPES[name]
     q, k, v = (gaussian(1, n, heads, HEAD_SIZE, dtype=dtype, seed=i) for i, n in enumerate((queries, keys, keys)))
     if name.startswith("loud"):
-        k[..., LOUD_CHANNELS] *= 20
+        k[..., OUTLIER_CHANNELS] *= 20
         q *= 0.6
     if name == "one-large-key":
         k[:, 7] *= 100

@@ -57,14 +57,14 @@ def attention_case(draw: Draw) -> tuple[Tensor, Tensor, float]:
     batch, key_heads, group = draw.choice((1, 1, 2, 3)), draw.randint(1, 6), draw.choice((1, 1, 1, 2, 7))
     queries, keys, dim = draw.length(), draw.length(), draw.choice((64, 128, 128, 128, 64, 40, 160))
     q, (k, v) = draw.gaussian(batch, queries, key_heads * group, dim), draw.gaussian(2, batch, keys, key_heads, dim)
-    oddity = draw.choice(("none", "none", "key offset", "value offset", "value channel", "loud key", "flat"))
+    oddity = draw.choice(("none", "none", "key offset", "value offset", "value channel", "outlier key", "flat"))
     if oddity == "key offset":
         k += 8 * draw.gaussian(dim)
     elif oddity == "value offset":
         v += 30
     elif oddity == "value channel":
         v[..., draw.randrange(dim)] *= 3
-    elif oddity == "loud key":
+    elif oddity == "outlier key":
         k[:, draw.randrange(keys)] *= 100
     elif oddity == "flat":
         q *= draw.choice((0, 0.1))

@@ -10,8 +10,8 @@ from itertools import product
 import torch
 
 from comfy_thyme.kernels import attention, linear, prepare_kv, quantize_weight
-from comfy_thyme.kernels.attention import entry_kernel
-from comfy_thyme.kernels.attention.entry import Entry
+from comfy_thyme.kernels.attention import norm_rope_kernel
+from comfy_thyme.kernels.attention.norm_rope import NormRope
 from comfy_thyme.kernels.linear.operands import Int8Weight, Modulation, Residual, Rows
 
 from .inputs import gaussian
@@ -43,14 +43,14 @@ def attentions(dtype: torch.dtype) -> None:
         kv.write(k[:, :150].clone(), v[:, :150].clone(), 20)
         attention.attend_prepared(gaussian(1, 129, 70, dim, dtype=dtype), kv)  # enough heads for full-sized blocks
     x = gaussian(1, 33, 2, 128, dtype=dtype)
-    h3 = Entry(gaussian(128, dtype=dtype), rope=gaussian(1, 33, 48, 2, 2, dtype=dtype), split_half=True)
-    wan = Entry(gaussian(2, 128, dtype=dtype), rope=gaussian(1, 33, 64, 2, 2, dtype=torch.float32))
-    for entry in (h3, wan):
-        kv = prepare_kv(entry_kernel.norm_rope(x, entry), x, backend="thyme")
-        kv.fill(x, x, 33, entry)
-        kv.attend(x, 0.1, entry)
-        entry_kernel.sage_quantize(x, entry, 16, 64)
-        entry_kernel.sage_quantize(x, entry, 128, 128, x[:, 0].clone())
+    h3 = NormRope(gaussian(128, dtype=dtype), rope=gaussian(1, 33, 48, 2, 2, dtype=dtype), split_half=True)
+    wan = NormRope(gaussian(2, 128, dtype=dtype), rope=gaussian(1, 33, 64, 2, 2, dtype=torch.float32))
+    for norm_rope in (h3, wan):
+        kv = prepare_kv(norm_rope_kernel.apply(x, norm_rope), x, backend="thyme")
+        kv.fill(x, x, 33, norm_rope)
+        kv.attend(x, 0.1, norm_rope)
+        norm_rope_kernel.sage_quantize(x, norm_rope, 16, 64)
+        norm_rope_kernel.sage_quantize(x, norm_rope, 128, 128, x[:, 0].clone())
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ constexpr int BLOCK = 128, TILE_BYTES = BLOCK * HEAD_DIM;
 static_assert(HEAD_DIM == 64 || HEAD_DIM == 128, "a row of keys is one swizzle wide");
 
 // Rows of the statistics, float32 [batch, key heads, STATISTICS, HEAD_DIM]. The last starts as zeros, and its
-// first entry is set once the head has had a loud key.
-enum Statistic { K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_LOUD_KEYS, STATISTICS };
+// first entry is set once the head has had an outlier key.
+enum Statistic { K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_OUTLIER_KEYS, STATISTICS };
 
 // A number is its code times its scale. Lane t of a quad sees only the keys with key / 4 % 4 == t, so those can have a
 // scale of their own at no cost.
@@ -21,9 +21,9 @@ struct alignas(16) BlockScales {
   float value, log2_value, inverse_value, unused;
 };
 
-// Each group of keys that share a scale may have one that is loud; see loud_keys.cuh.
+// Each group of keys that share a scale may have one that is an outlier; see outlier_keys.cuh.
 constexpr int NO_KEY = -1;
-struct alignas(16) LoudKey {
+struct alignas(16) OutlierKey {
   int key;
   float scale, unused[2];
   i8 fine[HEAD_DIM];
@@ -31,7 +31,7 @@ struct alignas(16) LoudKey {
 
 struct BlockNotes {
   BlockScales scales;
-  LoudKey loud[4];
+  OutlierKey outlier[4];
 };
 static_assert(sizeof(BlockNotes) == 4 * (24 + HEAD_DIM), "the launcher's figure");
 

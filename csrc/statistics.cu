@@ -101,5 +101,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) statistics(const Statis
   out[Q_GAIN * HEAD_DIM] = 1 / k_gain;
   out[V_MEAN * HEAD_DIM] = v.mean * (v.mean * v.mean * (tokens / 25.f) > v.variance);
   out[V_GAIN * HEAD_DIM] = 1 / v_spread;
-  out[HAS_LOUD_KEYS * HEAD_DIM] = 0;
+  out[HAS_OUTLIER_KEYS * HEAD_DIM] = 0;
 }

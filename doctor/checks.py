@@ -12,10 +12,10 @@ from ..kernels.attention.backend import PRECISIONS
 from ..kernels.backend import HALF_DTYPES, Call
 from ..kernels.dispatch import Dispatcher, hold_trials
 from ..kernels.linear.operands import GROUP
-from ..kernels.trials import Trial, Verdict
-from ..kernels.trials.exam import Ladder
+from ..kernels.privacy import without_folders
+from ..kernels.trials import Trial, TrialResult
+from ..kernels.trials.spec import Ladder
 from ..kernels.trials.supervisor import Progress
-from .privacy import without_folders
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,14 @@ def _announce() -> Progress:
 
 
 def _outcome(dispatcher: Dispatcher[Any], subject: str, call: Call, trial: Trial) -> Outcome:
-    verdicts = trials.verdicts(trial)
-    results = {backend.name: _result(verdicts[backend.name], verdicts["exact"]) for backend in trial.backends}
+    found = trials.results(trial)
+    results = {backend.name: _result(found[backend.name], found["exact"]) for backend in trial.backends}
     chosen = dispatcher.decide("auto", call).chosen
-    return Outcome(dispatcher.operation, subject.removeprefix("torch."), chosen, trial.exam.ladder, results)
+    return Outcome(dispatcher.operation, subject.removeprefix("torch."), chosen, trial.spec.ladder, results)
 
 
-def _result(verdict: Verdict, exact: Verdict) -> Result:
-    if verdict.cause is not None:
-        return Result(without_folders(verdict.cause), verdict.failed, None, None, [])
-    speedup = exact.seconds[-1] / verdict.seconds[-1] if exact.seconds else None
-    return Result(None, False, verdict.error, speedup, [round(each * 1e6, 1) for each in verdict.seconds])
+def _result(result: TrialResult, exact: TrialResult) -> Result:
+    if result.cause is not None:
+        return Result(without_folders(result.cause), result.failed, None, None, [])
+    speedup = exact.seconds[-1] / result.seconds[-1] if exact.seconds else None
+    return Result(None, False, result.error, speedup, [round(each * 1e6, 1) for each in result.seconds])

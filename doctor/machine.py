@@ -1,10 +1,6 @@
 """The versions, the cards, and each backend's state on each card."""
 
-import platform
-import re
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
 
 import torch
 
@@ -13,11 +9,9 @@ from ..kernels.advice import advice
 from ..kernels.backend import Backend
 from ..kernels.cards import Card, card_of
 from ..kernels.decision import UNTRIED
-from ..kernels.jit import KernelError, driver, nvrtc
+from ..kernels.versions import versions
 from . import checks
 from .checks import Outcome
-
-_PACKAGES = ("comfy-kitchen", "sageattention", "triton", "triton-windows")
 
 
 @dataclass(frozen=True)
@@ -61,20 +55,6 @@ def examine() -> Machine:
     return Machine(versions(), [_examine_device(device) for device in _devices()])
 
 
-def versions() -> dict[str, str | None]:
-    return {
-        "thyme": _own_version(),
-        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        "hip": torch.version.hip,
-        "driver": driver.version(),
-        "nvrtc": _nvrtc_version(),
-        **{package: _installed_version(package) for package in _PACKAGES},
-    }
-
-
 def _devices() -> list[torch.device]:
     if torch.cuda.is_available():
         return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -102,24 +82,3 @@ def _state(operation: str, backend: Backend, card: Card, outcomes: list[Outcome]
         )
     cause = results[0].cause if results else backend.support.rules_out_card(card)
     return BackendState(operation, backend.name, False, cause or UNTRIED)
-
-
-def _own_version() -> str | None:
-    """A clone has its pyproject.toml, and an installed copy its metadata."""
-    project = Path(__file__).parents[1] / "pyproject.toml"
-    declared = project.is_file() and re.search(r'^version = "(.+)"', project.read_text("utf-8"), re.MULTILINE)
-    return declared[1] if declared else _installed_version("comfy-thyme")
-
-
-def _nvrtc_version() -> str | None:
-    try:
-        return nvrtc.version()
-    except KernelError:
-        return None
-
-
-def _installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

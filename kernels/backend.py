@@ -19,7 +19,7 @@ class Call(NamedTuple):
     dtype: torch.dtype
     width: int  # attention's head size, or a linear's input width
     needs: tuple[str, ...] = ()  # anything beyond the plain operation, worded to fit "does not support ..."
-    size: tuple[int, ...] = ()  # along the dimensions of its exam's ladder; none means large
+    size: tuple[int, ...] = ()  # along the dimensions of its spec's ladder; none means large
     lowest_memory: bool = False
 
 

@@ -16,9 +16,9 @@ ARCHS = (80, 86, 89, 90, 120)
 
 def variants(arch: int) -> list[Variant]:
     """Those that the trials check."""
-    device, exams = torch.device("cpu"), []
+    device, specs = torch.device("cpu"), []
     for dtype in HALF_DTYPES:
-        exams.append(linear.dispatcher.exam_for(Call(device, dtype, GROUP)))
+        specs.append(linear.dispatcher.spec_for(Call(device, dtype, GROUP)))
         for dim, precision in product(HEAD_DIMS, PRECISIONS):
-            exams.append(attention.dispatcher.exam_for(attention.call_of(device, dtype, dim, precision)))
-    return list(dict.fromkeys(variant for exam in exams for variant in exam.variants(arch)))
+            specs.append(attention.dispatcher.spec_for(attention.call_of(device, dtype, dim, precision)))
+    return list(dict.fromkeys(variant for spec in specs for variant in spec.variants(arch)))

@@ -22,14 +22,14 @@ class Decision(NamedTuple):
     speedup: float | None  # over exact, where both were timed
 
 
-class Contest:
+class Selection:
     """`candidates` are in order of preference. `barred` says why any cannot take the call."""
 
     def __init__(self, candidates: Sequence[Backend], card: Card, call: Call, trial: Trial | None) -> None:
         self.candidates, self.card, self.call = candidates, card, call
-        self.verdicts, self.ladder = ({}, ()) if trial is None else (trials.verdicts(trial), trial.exam.ladder)
-        passed = {name: verdict for name, verdict in self.verdicts.items() if verdict.cause is None}
-        self.seconds = {name: verdict.seconds_at(self.ladder, call.size) for name, verdict in passed.items()}
+        self.results, self.ladder = ({}, ()) if trial is None else (trials.results(trial), trial.spec.ladder)
+        passed = {name: result for name, result in self.results.items() if result.cause is None}
+        self.seconds = {name: result.seconds_at(self.ladder, call.size) for name, result in passed.items()}
         self.barred = {each.name: cause for each in candidates if (cause := self._why_barred(each))}
 
     def winner(self, by_speed: bool) -> Backend | None:
@@ -58,7 +58,7 @@ class Contest:
             return cause
         if backend.plain:
             return None
-        return self.verdicts[backend.name].cause if backend.name in self.verdicts else UNTRIED
+        return self.results[backend.name].cause if backend.name in self.results else UNTRIED
 
     def _why_unloadable(self, backend: Backend) -> str | None:
         try:
@@ -78,7 +78,7 @@ class Contest:
         limit = NEAR_TIE * min(self.seconds[each.name] for each in timed)
         tied = [each for each in timed if self.seconds[each.name] <= limit]
         return min(
-            tied, key=lambda each: (round(self.verdicts[each.name].error, 2), not each.frugal, self.seconds[each.name])
+            tied, key=lambda each: (round(self.results[each.name].error, 2), not each.frugal, self.seconds[each.name])
         )
 
     def _why_beaten(self, backend: Backend, chosen: Backend) -> str:
@@ -98,16 +98,14 @@ class Contest:
         )
         # A backend that was never meant for this card is no fallback, unless none was.
         meant = [each for each in ahead if not each.support.rules_out_card(self.card)]
-        barred = [each for each in self.candidates if each.name in self.barred and each.name in self.verdicts]
-        return (meant or (ahead if chosen.plain else [])) + [each for each in barred if self.verdicts[each.name].failed]
+        barred = [each for each in self.candidates if each.name in self.barred and each.name in self.results]
+        return (meant or (ahead if chosen.plain else [])) + [each for each in barred if self.results[each.name].failed]
 
     def _speedup(self, chosen: Backend) -> float | None:
         """Of the operation alone: a fourth size says what comes before it."""
         if not {"exact", chosen.name} <= self.seconds.keys():
             return None
-        exact, own = (
-            self.verdicts[name].seconds_at(self.ladder, self.call.size[:3]) for name in ("exact", chosen.name)
-        )
+        exact, own = (self.results[name].seconds_at(self.ladder, self.call.size[:3]) for name in ("exact", chosen.name))
         return exact / own
 
 

@@ -9,9 +9,9 @@ import torch
 from . import trials
 from .backend import Backend, Call
 from .cards import Card, card_of
-from .decision import Contest, Decision, explained
+from .decision import Decision, Selection, explained
 from .notices import notice
-from .trials import Exam, Trial
+from .trials import Trial, TrialSpec
 from .trials.supervisor import Progress
 
 
@@ -27,8 +27,8 @@ _dispatchers: dict[str, "Dispatcher[Any]"] = {}
 class Dispatcher(Generic[B]):
     """`auto` takes the fastest of `backends`, and a family's name the first. A plain one takes what they decline."""
 
-    def __init__(self, operation: str, backends: Sequence[B], exam_for: Callable[[Call], Exam]) -> None:
-        self.operation, self.exam_for = operation, exam_for
+    def __init__(self, operation: str, backends: Sequence[B], spec_for: Callable[[Call], TrialSpec]) -> None:
+        self.operation, self.spec_for = operation, spec_for
         self.backends = {backend.name: backend for backend in backends}
         # Only recent calls are in the cache that calls hit, so that knowing which were made costs them nothing.
         self._choices: Decisions = {}
@@ -69,9 +69,9 @@ class Dispatcher(Generic[B]):
         ]
         if not able:
             return None
-        exam = self.exam_for(call)
-        field = [each for each in self.backends.values() if each.competes(card) and not each.declines(exam.call)]
-        return Trial(exam, card, tuple(field if set(able) & set(field) else able))
+        spec = self.spec_for(call)
+        field = [each for each in self.backends.values() if each.competes(card) and not each.declines(spec.call)]
+        return Trial(spec, card, tuple(field if set(able) & set(field) else able))
 
     def recent(self) -> Decisions:
         """The calls since `forget_recent`."""
@@ -94,13 +94,13 @@ class Dispatcher(Generic[B]):
 
     def _search(self, requested: str, call: Call) -> Decision:
         card, by_speed = card_of(call.device), requested == "auto"
-        contest = Contest(self._candidates(requested), card, call, self.trial(requested, call))
-        chosen = contest.winner(by_speed)
+        selection = Selection(self._candidates(requested), card, call, self.trial(requested, call))
+        chosen = selection.winner(by_speed)
         if chosen is None:
-            if not contest.some_only_decline():
-                raise self._unavailable(requested, contest.barred, card)
+            if not selection.some_only_decline():
+                raise self._unavailable(requested, selection.barred, card)
             chosen = next(each for each in self._candidates("auto") if each.plain and not each.declines(call))
-        return contest.decision(self.operation, chosen, by_speed)
+        return selection.decision(self.operation, chosen, by_speed)
 
     def _unavailable(self, requested: str, causes: dict[str, str], card: Card) -> BackendUnavailableError:
         return BackendUnavailableError(
@@ -116,7 +116,7 @@ def hold_trials(wanted: Sequence[Trial | None], before: Callable[[], Progress] |
 
 
 def measure_again() -> None:
-    """Forgets every verdict, the stored ones too."""
+    """Forgets every result, the stored ones too."""
     trials.forget()
     _forget_decisions()
 

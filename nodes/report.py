@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..patches.report import error_plot, report_on
+from ..patches.report.text import error_plot, report_on
 
 
 class ThymeReport(io.ComfyNode):

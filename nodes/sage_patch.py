@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .. import patches
+from ..patches import apply as patches
 from .sockets import error_budget_input, model_input, model_output
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..patches.checkpoint import save_int8
+from ..patches.weights.checkpoint import save_int8
 
 
 class ThymeSaveCheckpoint(io.ComfyNode):

@@ -2,7 +2,7 @@
 
 from comfy_api.latest import io
 
-from ..patches import ERROR_BUDGET
+from ..patches.apply import ERROR_BUDGET
 
 _EITHER_MODEL = io.MatchType.Template("model", [io.Model, io.Custom("WANVIDEOMODEL")])
 

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.notices import notice
-from .branch import Branch
-from .foreign import Ours, chooses_sparse_attention
-from .formats import is_traceable, plain, why_unstreamable
-from .mlp import Mlp
-from .override import foreign_override
-from .run import Run
+from .blocks.context import BlockContext
+from .blocks.mlp import Mlp
+from .blocks.sublayer import Sublayer
+from .hosts.comfy.formats import is_traceable, plain, why_unstreamable
+from .hosts.comfy.lease import WeightLease
+from .hosts.comfy.override import foreign_override
+from .hosts.foreign import Ours, chooses_sparse_attention
 from .settings import Module, Options
-from .weights import Held
 
 _KNOWN_PATCHES = {"attn1_patch", "attn2_patch"}
 
@@ -29,7 +29,7 @@ class Replacement(Ours):
     method = "forward"
     arguments: tuple[str, ...] = ()  # those that `forward` knows, in the host's order
 
-    def __init__(self, module: Module, run: Run) -> None:
+    def __init__(self, module: Module, run: BlockContext) -> None:
         self.module, self.run = module, run
         self.host = getattr(module, self.method)
         self.kind = type(module).__name__
@@ -118,13 +118,13 @@ def why_attention_is_shared(options: Options | None, rope: Tensor | None) -> str
 class LinearForward(Replacement):
     arguments = ("x",)
 
-    def __init__(self, module: Module, run: Run) -> None:
+    def __init__(self, module: Module, run: BlockContext) -> None:
         super().__init__(module, run)
         self.layer = run.layer(module)
 
     def forward(self, x: Tensor) -> Tensor:
         comfy.ops.run_every_op()
-        with Held(None, x) as held:
+        with WeightLease(None, x) as held:
             return self.run.project_whole(x, held.linear(self.layer))
 
 
@@ -138,5 +138,5 @@ class MlpForward(Replacement):
     def forward(self, x: Tensor) -> Tensor:
         source = x.reshape(-1, x.shape[-1])
         target = source.new_empty(source.shape)
-        self.mlp.stream([Branch(source, target)])
+        self.mlp.stream([Sublayer(source, target)])
         return target.view(x.shape)

@@ -10,7 +10,7 @@ Options = dict[str, Any]  # ComfyUI's transformer_options
 KEY = "thyme"
 ATTENTION, LINEARS = "attention", "linears"  # what the guard watches in a block
 NETWORK = "diffusion_model."  # what the host puts before a layer's name
-# Healthy attention is off by 0.04 at most and a linear by 0.01; one overwhelmed by loud keys, by 0.08 or more.
+# Healthy attention is off by 0.04 at most and a linear by 0.01; one overwhelmed by outlier keys, by 0.08 or more.
 ERROR_BUDGET = 0.06
 
 

@@ -30,7 +30,7 @@ def scratch_kernel_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def host():
-    """A real ComfyUI with the pack installed. `host.module("patches.wan")` reaches the copy that it loaded."""
+    """A real ComfyUI with the pack installed. `host.module("patches.models.wan")` reaches the copy that it loaded."""
     return harness_host.start()
 
 

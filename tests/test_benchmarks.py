@@ -40,8 +40,8 @@ def report_to(out, *arguments):
         ("linear", "gemm-2640x14336x3072-bf16"),
         ("attention", "loud-38k-bf16"),
         ("attention", "prepared-fp16"),
-        ("entry", "h3-kv-bf16"),
-        ("entry", "wan-q-fp16"),
+        ("norm_rope", "h3-kv-bf16"),
+        ("norm_rope", "wan-q-fp16"),
     ],
 )
 def test_a_kernel_benchmark_checks_and_measures_our_row(run, name, case):

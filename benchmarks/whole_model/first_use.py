@@ -59,7 +59,7 @@ def _in_this_process(full_card: bool) -> Figures:
     taken = torch.cuda.mem_get_info()[0] - LEFT_FREE if full_card else 0
     first = run([torch.empty(taken, dtype=torch.uint8, device=DEVICE)])
     usual = min(run([]) for _ in range(2))
-    report = host.module("patches.report").report_on(kept[-1])
+    report = host.module("patches.report.text").report_on(kept[-1])
     right = "Fallbacks\n  none" in report and "thyme ran" in report
     return {"seconds": first - usual, "usual_run_seconds": usual, "right": right, "details": report}
 

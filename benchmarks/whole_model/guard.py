@@ -22,7 +22,7 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
     source, stack = deep_model(bench.host, workload, blocks, "int8"), STACKS[workload.family]["thyme"]
 
     def moved(model: Model) -> dict[str, list[str]]:
-        plots = bench.host.module("patches.report").error_plot(model)
+        plots = bench.host.module("patches.report.text").error_plot(model)
         return {f"{block['name']} {plot['kind']}": block["moves"] for plot in plots for block in plot["blocks"]}
 
     def healthy() -> Figures:
@@ -64,4 +64,4 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
 
 
 def _report(bench: Bench, model: Model) -> str:
-    return str(bench.host.module("patches.report").report_on(model))
+    return str(bench.host.module("patches.report.text").report_on(model))

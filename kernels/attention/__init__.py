@@ -14,12 +14,12 @@ from ..tensors import check_choice
 from .backend import ACCURATE, CAUSAL, GROUPED, MASK, PRECISIONS, WHOLE, AttentionBackend, Sample
 from .checks import check_keys_and_values, check_like, check_mask, check_query_heads, to_nhd
 from .exact import ExactAttention
-from .exam import AttentionExam
 from .kitchen import KitchenAttention
 from .prepared import PreparedKV
 from .reference import ReferenceAttention
 from .sage import SageAttention, SageHipAttention, SageTritonAttention
 from .thyme import THYME_BACKENDS
+from .trial_spec import AttentionTrialSpec
 
 BACKENDS: tuple[AttentionBackend, ...] = (
     *THYME_BACKENDS,
@@ -30,7 +30,7 @@ BACKENDS: tuple[AttentionBackend, ...] = (
     ExactAttention(),
     ReferenceAttention(),
 )
-dispatcher = Dispatcher("attention", BACKENDS, AttentionExam.of)
+dispatcher = Dispatcher("attention", BACKENDS, AttentionTrialSpec.of)
 
 
 def call_of(

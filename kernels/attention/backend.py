@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..backend import Backend, Call
-from .entry import NO_ENTRY, Entry
+from .norm_rope import NO_NORM_ROPE, NormRope
 from .prepared import PreparedKV
 
 PRECISIONS = ("fast", "accurate")
@@ -59,11 +59,20 @@ class AttentionBackend(Backend, ABC):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
         """Attention with no mask."""
 
-    def attend_entered(
-        self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry, scale: float, precision: str
+    def attend_with_norm_rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_norm_rope: NormRope,
+        k_norm_rope: NormRope,
+        scale: float,
+        precision: str,
     ) -> Tensor:
         """`attend`, for a Q and K that still need their norm and RoPE."""
-        return self.attend(self.enter(q, q_entry), self.enter(k, k_entry), v, scale, precision)
+        return self.attend(
+            self.apply_norm_rope(q, q_norm_rope), self.apply_norm_rope(k, k_norm_rope), v, scale, precision
+        )
 
     def attend_masked(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
         """Only for a backend that declares MASK or CAUSAL."""
@@ -73,9 +82,9 @@ class AttentionBackend(Backend, ABC):
         """An empty PreparedKV with room for `capacity` tokens like the sample's."""
         return PlainKV(self, sample.k, capacity, precision)
 
-    def enter(self, x: Tensor, entry: Entry) -> Tensor:
+    def apply_norm_rope(self, x: Tensor, norm_rope: NormRope) -> Tensor:
         """Q or K after its norm and RoPE, unquantised."""
-        return entry.apply(x)
+        return norm_rope.apply(x)
 
 
 class StreamingBackend(AttentionBackend, ABC):
@@ -95,15 +104,15 @@ class PlainKV(PreparedKV):
         self.backend, self.precision = backend, precision
         self.both = k.new_empty(2, self.batch, capacity, self.heads, self.dim)
 
-    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+    def _store(self, k: Tensor, v: Tensor, start: int, norm_rope: NormRope) -> None:
         stop = start + k.shape[1]
         self.both = grown(self.both, stop)
-        self.both[0, :, start:stop] = self.backend.enter(k, entry)
+        self.both[0, :, start:stop] = self.backend.apply_norm_rope(k, norm_rope)
         self.both[1, :, start:stop] = v
 
-    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+    def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
         k, v = self.both[:, :, : self.length]
-        return self.backend.attend(self.backend.enter(q, entry), k, v, scale, self.precision).contiguous()
+        return self.backend.attend(self.backend.apply_norm_rope(q, norm_rope), k, v, scale, self.precision).contiguous()
 
     @property
     def nbytes(self) -> int:

@@ -16,7 +16,7 @@ HEAD_DIMS = (64, 128)
 class Blocks(NamedTuple):
     keys: Tensor  # bytes [batch, heads, blocks, BLOCK * dim]
     values: Tensor  # the same
-    notes: Tensor  # float32 [batch, heads, blocks, 24 + dim]: 8 of scales, and then loud keys
+    notes: Tensor  # float32 [batch, heads, blocks, 24 + dim]: 8 of scales, and then outlier keys
     statistics: Tensor
 
     @classmethod

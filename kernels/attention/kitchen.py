@@ -14,7 +14,7 @@ from .peer import MOST_ELEMENTS, TOO_LARGE, PeerAttention, attend_exactly
 
 class KitchenAttention(PeerAttention):
     name = "kitchen"
-    # Not ACCURATE: loud keys take it past that bound.
+    # Not ACCURATE: outlier keys take it past that bound.
     support = Support(("cuda", "hip"), range(75, 1000), HALF_DTYPES, (64, 128), (GROUPED,))
     packages, cure = ("comfy_kitchen",), CURE
 

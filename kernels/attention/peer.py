@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..notices import notice
-from . import entry_kernel
+from . import norm_rope_kernel
 from .backend import AttentionBackend
-from .entry import Entry
 from .exact import ExactAttention
+from .norm_rope import NormRope
 
 MOST_ELEMENTS = 2**31 - 2**24  # what 32-bit offsets reach, less room for padding
 TOO_LARGE = "a tensor is too large for its 32-bit offsets"
@@ -23,10 +23,10 @@ def attend_exactly(q: Tensor, k: Tensor, v: Tensor, scale: float, peer: str, cau
         return ExactAttention().attend(q, k, v, scale, "accurate")
 
 
-def entered(x: Tensor, entry: Entry) -> Tensor:
-    return entry_kernel.norm_rope(x, entry) if entry_kernel.usable(x) else entry.apply(x)
+def normed(x: Tensor, norm_rope: NormRope) -> Tensor:
+    return norm_rope_kernel.apply(x, norm_rope) if norm_rope_kernel.usable(x) else norm_rope.apply(x)
 
 
 class PeerAttention(AttentionBackend, ABC):
-    def enter(self, x: Tensor, entry: Entry) -> Tensor:
-        return entered(x, entry)
+    def apply_norm_rope(self, x: Tensor, norm_rope: NormRope) -> Tensor:
+        return normed(x, norm_rope)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from .checks import check_keys_and_values, check_like, to_nhd
-from .entry import NO_ENTRY, Entry
+from .norm_rope import NO_NORM_ROPE, NormRope
 
 
 class PreparedKV(ABC):
@@ -34,18 +34,18 @@ class PreparedKV(ABC):
             raise ValueError(f"length must be from 0 to the present length, {self.length}, not {length}")
         self.length = length
 
-    def fill(self, k: Tensor, v: Tensor, start: int, entry: Entry = NO_ENTRY) -> None:
+    def fill(self, k: Tensor, v: Tensor, start: int, norm_rope: NormRope = NO_NORM_ROPE) -> None:
         """`write` for NHD tensors that are known to fit, with K's norm and RoPE on the way in."""
         if k.shape[0] and k.shape[1]:
-            self._store(k, v, start, entry)
+            self._store(k, v, start, norm_rope)
         self.length = max(self.length, start + k.shape[1])
 
     @abstractmethod
-    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+    def _store(self, k: Tensor, v: Tensor, start: int, norm_rope: NormRope) -> None:
         """`self.length` is still the length before this range."""
 
     @abstractmethod
-    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+    def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
         """Contiguous NHD attention of at least one query to at least one key, with Q's norm and RoPE on the way in."""
 
     @property

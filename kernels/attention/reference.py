@@ -2,7 +2,7 @@
 
 Q and K are balanced, rotated and INT8: Q with a scale for each token, and K with four for each block of 128 keys.
 `fast` multiplies P and V in FP8. `accurate` multiplies unsigned 8-bit P by INT8 V, each scaled block by block.
-A loud key is left unquantised, and meets unquantised Q.
+An outlier key is left unquantised, and meets unquantised Q.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..backend import Support
 from ..tensors import ceil_div
 from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, grown
-from .entry import NO_ENTRY, Entry
+from .norm_rope import NO_NORM_ROPE, NormRope
 from .prepared import PreparedKV
 from .statistics import K_GAIN, K_MEAN, Q_GAIN, V_GAIN, V_MEAN, measure
 
@@ -47,8 +47,8 @@ def _in_groups(keys: Tensor) -> Tensor:
     return keys.unflatten(2, (-1, 8, 4, 4))
 
 
-def _loud(groups: Tensor) -> Tensor:
-    """The keys that csrc/loud_keys.cuh sets aside."""
+def _outliers(groups: Tensor) -> Tensor:
+    """The keys that csrc/outlier_keys.cuh sets aside."""
     peaks = groups.abs().amax(-1, keepdim=True)
     stands_out = 3 * peaks > peaks.amax((3, 5), keepdim=True)
     return stands_out & (stands_out.sum((3, 5), keepdim=True) == 1) & (peaks > 16 * groups.shape[-1] ** 0.5)
@@ -64,46 +64,46 @@ class ReferenceKV(PreparedKV):
         shape = (self.batch, self.heads, ceil_div(capacity, BLOCK) * BLOCK, self.dim)
         self.keys, self.values = (self.statistics.new_empty(shape) for _ in range(2))
 
-    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+    def _store(self, k: Tensor, v: Tensor, start: int, norm_rope: NormRope) -> None:
         if self.awaits_sample:
-            self.statistics, self.awaits_sample = measure(Sample.of(entry.apply(k), v)), False
+            self.statistics, self.awaits_sample = measure(Sample.of(norm_rope.apply(k), v)), False
         stop = start + k.shape[1]
         touched = slice(start // BLOCK * BLOCK, ceil_div(stop, BLOCK) * BLOCK)
         self.keys, self.values = grown(self.keys, touched.stop), grown(self.values, touched.stop)
         frozen = self.statistics.split(1, 2)
-        self.keys[:, :, start:stop] = hadamard((entry.apply(k).transpose(1, 2) - frozen[K_MEAN]) * frozen[K_GAIN])
+        self.keys[:, :, start:stop] = hadamard((norm_rope.apply(k).transpose(1, 2) - frozen[K_MEAN]) * frozen[K_GAIN])
         self.values[:, :, start:stop] = (v.transpose(1, 2) - frozen[V_MEAN]) * frozen[V_GAIN]
         for storage in (self.keys, self.values):
             storage[:, :, max(stop, self.length) : touched.stop] = 0
         keys = _in_groups(self.keys[:, :, touched])
-        loud = _loud(keys)
-        keys.copy_(torch.where(loud, keys, _on_int8_grid(keys * ~loud, (3, 5, 6))))
+        outlier = _outliers(keys)
+        keys.copy_(torch.where(outlier, keys, _on_int8_grid(keys * ~outlier, (3, 5, 6))))
         values = self.values[:, :, touched].unflatten(2, (-1, BLOCK))
         values.copy_(_on_fp8_grid(2 * values) / 2 if self.fp8 else _on_int8_grid(values, (3, 4)))
 
-    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+    def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
         frozen = self.statistics.split(1, 2)
         # Query heads that share a key head are just more of its queries.
-        queries = entry.apply(q).transpose(1, 2).reshape(self.batch, self.heads, -1, self.dim)
+        queries = norm_rope.apply(q).transpose(1, 2).reshape(self.batch, self.heads, -1, self.dim)
         queries = hadamard(queries * frozen[Q_GAIN]) * (scale * math.log2(math.e) / self.dim)
         held = self.keys[:, :, : ceil_div(self.length, BLOCK) * BLOCK]
-        loud = _loud(_in_groups(held)).flatten(2)[:, :, None, : self.length]
+        outlier = _outliers(_in_groups(held)).flatten(2)[:, :, None, : self.length]
         at_once = max(1, _SCORES_AT_ONCE // (self.batch * self.heads * self.length))
-        out = torch.cat([self._weighted_values(part, loud) for part in queries.split(at_once, 2)], 2)
+        out = torch.cat([self._weighted_values(part, outlier) for part in queries.split(at_once, 2)], 2)
         largest = torch.finfo(q.dtype).max
         out = (out / frozen[V_GAIN] + frozen[V_MEAN]).clamp(-largest, largest).to(q.dtype)
         return out.reshape(self.batch, q.shape[2], -1, self.dim).transpose(1, 2).contiguous()
 
-    def _weighted_values(self, queries: Tensor, loud: Tensor) -> Tensor:
+    def _weighted_values(self, queries: Tensor, outlier: Tensor) -> Tensor:
         keys = self.keys[:, :, : self.length].mT
-        scores = torch.where(loud, queries @ keys, _on_int8_grid(queries, (3,)) @ keys)
+        scores = torch.where(outlier, queries @ keys, _on_int8_grid(queries, (3,)) @ keys)
         scores = scores - scores.amax(-1, keepdim=True)
-        blocks = F.pad(scores.masked_fill(loud, -1e30), (0, -self.length % BLOCK), value=-torch.inf)
+        blocks = F.pad(scores.masked_fill(outlier, -1e30), (0, -self.length % BLOCK), value=-torch.inf)
         blocks = blocks.unflatten(-1, (-1, BLOCK))
         peaks = blocks.amax(-1, keepdim=True)
         p = (blocks - peaks).exp2()
         p = _on_fp8_grid(p * 128) / 128 if self.fp8 else (p * 255).round() / 255
-        p = torch.where(loud, scores.exp2(), (p * peaks.exp2()).flatten(-2)[..., : self.length])
+        p = torch.where(outlier, scores.exp2(), (p * peaks.exp2()).flatten(-2)[..., : self.length])
         return p @ self.values[:, :, : self.length] / p.sum(-1, keepdim=True)
 
     @property

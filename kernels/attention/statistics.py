@@ -15,7 +15,7 @@ from ..tensors import vectorizable
 from .backend import SAMPLE_TOKENS, Sample
 
 # Rows of the result, as csrc/attention_layout.cuh numbers them.
-K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_LOUD_KEYS, STATISTICS = range(7)
+K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_OUTLIER_KEYS, STATISTICS = range(7)
 
 
 @functools.cache

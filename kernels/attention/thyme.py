@@ -10,10 +10,10 @@ from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
 from ..cards import Card, card_of
 from ..jit import Variant, compiler_fault, launch, launch_op, load
 from ..tensors import ceil_div, vectorizable
-from . import entry_kernel
+from . import norm_rope_kernel
 from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, precision_of
 from .blocks import BLOCK, HEAD_DIMS, Blocks
-from .entry import NO_ENTRY, Entry
+from .norm_rope import NO_NORM_ROPE, NormRope
 from .prepared import PreparedKV
 from .statistics import measure_fused
 from .tiles import TILES, launches, variant
@@ -30,23 +30,23 @@ class ThymeKV(PreparedKV):
         self.tile, self.fp8 = tile, fp8
         self.blocks, self.awaits_sample = Blocks.empty(measure_fused(sample), capacity), sample.k.shape[1] == 0
 
-    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+    def _store(self, k: Tensor, v: Tensor, start: int, norm_rope: NormRope) -> None:
         if self.awaits_sample:
-            self.blocks.statistics.copy_(measure_fused(Sample.of(entry_kernel.norm_rope(k, entry), v)))
+            self.blocks.statistics.copy_(measure_fused(Sample.of(norm_rope_kernel.apply(k, norm_rope), v)))
             self.awaits_sample = False
         length = max(self.length, start + k.shape[1])
         self.blocks = self.blocks.holding(length)
-        entry_kernel.write_keys(k, entry, self.blocks, start, length)
+        norm_rope_kernel.write_keys(k, norm_rope, self.blocks, start, length)
         _write_values(v, *self.blocks, start, length, self.fp8)
 
-    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+    def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
         # Logits are in base 2, and neither rotation was normalised.
         multiplier = scale * math.log2(math.e) / self.dim
-        q, entry = entry_kernel.fusable(q, entry)
-        codes, scales = entry_kernel.quantize_queries(q, entry, self.blocks.statistics, multiplier)
+        q, norm_rope = norm_rope_kernel.fusable(q, norm_rope)
+        codes, scales = norm_rope_kernel.quantize_queries(q, norm_rope, self.blocks.statistics, multiplier)
         out, log_totals = q.new_empty(q.shape), torch.empty_like(scales)
         _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.tile, self.fp8)
-        entry_kernel.mend(q, entry, self.blocks, self.length, self.fp8, multiplier, out, log_totals)
+        norm_rope_kernel.correct(q, norm_rope, self.blocks, self.length, self.fp8, multiplier, out, log_totals)
         return out
 
     @property
@@ -74,8 +74,8 @@ class ThymeAttention(StreamingBackend):
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
         return ThymeKV(sample, capacity, self.name, self._fp8(precision))
 
-    def enter(self, x: Tensor, entry: Entry) -> Tensor:
-        return entry_kernel.norm_rope(x, entry)
+    def apply_norm_rope(self, x: Tensor, norm_rope: NormRope) -> Tensor:
+        return norm_rope_kernel.apply(x, norm_rope)
 
     def _fp8(self, precision: str) -> bool:
         """On mma.sync, integers are both the faster and the closer choice, so they serve both precisions."""

@@ -11,7 +11,6 @@ from ..tensors import check_choice, check_device, check_floating
 from .backend import CODES, RAGGED_OUTPUT, LinearBackend
 from .exact import ExactLinear
 from .exact import dequantize_weight as dequantize_weight
-from .exam import LinearExam
 from .extension import ExtensionLinear
 from .kitchen import KitchenLinear
 from .operands import (
@@ -29,6 +28,7 @@ from .operands import (
 )
 from .reference import ReferenceLinear
 from .thyme import THYME_BACKENDS
+from .trial_spec import LinearTrialSpec
 
 EXACT = ExactLinear()
 BACKENDS: tuple[LinearBackend, ...] = (
@@ -38,7 +38,7 @@ BACKENDS: tuple[LinearBackend, ...] = (
     EXACT,
     ReferenceLinear(),
 )
-dispatcher = Dispatcher("linear", BACKENDS, LinearExam.of)
+dispatcher = Dispatcher("linear", BACKENDS, LinearTrialSpec.of)
 
 
 def apply(

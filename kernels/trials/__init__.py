@@ -3,25 +3,25 @@
 from collections.abc import Callable, Sequence
 
 from . import store
-from .exam import Check, Exam, Trial
+from .result import TrialResult, TrialResults
+from .spec import Check, Trial, TrialSpec
 from .supervisor import Progress, supervise
-from .verdict import Verdict, Verdicts
 
-__all__ = ["ROOM", "Check", "Exam", "Trial", "Verdict", "Verdicts", "forget", "hold", "verdicts"]
+__all__ = ["ROOM", "Check", "Trial", "TrialResult", "TrialResults", "TrialSpec", "forget", "hold", "results"]
 
 ROOM = 2 << 30  # the bytes that a child needs on the card, its context included
 
-_known: dict[Trial, Verdicts] = {}
+_known: dict[Trial, TrialResults] = {}
 
 
-def verdicts(trial: Trial) -> Verdicts:
+def results(trial: Trial) -> TrialResults:
     if trial not in _known:
         hold([trial])
     return _known[trial]
 
 
 def hold(trials: Sequence[Trial], before: Callable[[], Progress] | None = None) -> bool:
-    """Holds, in one child, those that have no lasting verdicts yet, and says whether anything was learned.
+    """Holds, in one child, those that have no lasting results yet, and says whether anything was learned.
 
     `before` is called if a child is needed. It can make room on the card, and gives a function that shows the progress.
     """
@@ -41,5 +41,5 @@ def forget() -> None:
     store.clear()
 
 
-def _lasting(found: Verdicts) -> bool:
-    return all(verdict.lasting for verdict in found.values())
+def _lasting(found: TrialResults) -> bool:
+    return all(result.lasting for result in found.values())

@@ -16,8 +16,8 @@ if __name__ == "__main__":
     sys.modules[pack] = ModuleType(pack)
     sys.modules[pack].__path__ = [str(Path(__file__).parents[2])]
     gc.disable()  # importing PyTorch makes no garbage, and looking for some takes a fifth of its time
-    examiner = importlib.import_module(f"{pack}.kernels.trials.examiner")
+    runner = importlib.import_module(f"{pack}.kernels.trials.runner")
     gc.freeze()
     gc.enable()
-    examiner.serve(request)
+    runner.serve(request)
     os._exit(0)  # a tidy exit takes a second, and the parent is waiting for the card's memory

@@ -1,4 +1,4 @@
-"""Keeps verdicts in the kernel cache, under a name that changes with all that they depend on."""
+"""Keeps results in the kernel cache, under a name that changes with all that they depend on."""
 
 import functools
 import hashlib
@@ -9,29 +9,29 @@ from pathlib import Path
 import torch
 
 from ..jit import SOURCE_DIR, cache, driver
-from .exam import Trial
-from .verdict import Verdict, Verdicts
+from .result import TrialResult, TrialResults
+from .spec import Trial
 
 
-def read(trial: Trial) -> Verdicts | None:
+def read(trial: Trial) -> TrialResults | None:
     stored = cache.read(_name(trial))
-    return None if stored is None else {name: Verdict(*fields) for name, fields in json.loads(stored).items()}
+    return None if stored is None else {name: TrialResult(*fields) for name, fields in json.loads(stored).items()}
 
 
-def write(trial: Trial, verdicts: Verdicts) -> None:
-    cache.write(_name(trial), json.dumps(verdicts).encode())
+def write(trial: Trial, results: TrialResults) -> None:
+    cache.write(_name(trial), json.dumps(results).encode())
 
 
 def clear() -> None:
-    cache.remove("*.verdicts")
+    cache.remove("*.results")
 
 
 def _name(trial: Trial) -> str:
-    exam, card, backends = trial
-    subject = type(exam).__name__, exam.call[1:], exam.ladder  # two cards of one kind share their verdicts
+    spec, card, backends = trial
+    subject = type(spec).__name__, spec.call[1:], spec.ladder  # two cards of one kind share their results
     candidates = [(backend.name, [_installation(package) for package in backend.packages]) for backend in backends]
     software = driver.version() if card.kind == "cuda" else None, torch.__version__, _own_sources()
-    return hashlib.sha256(repr((subject, card, candidates, software)).encode()).hexdigest()[:32] + ".verdicts"
+    return hashlib.sha256(repr((subject, card, candidates, software)).encode()).hexdigest()[:32] + ".results"
 
 
 @functools.cache

@@ -16,9 +16,9 @@ from typing import IO, Any
 import torch
 
 from ..backend import Backend
-from .exam import Trial
-from .examiner import MARK
-from .verdict import Verdict, Verdicts
+from .result import TrialResult, TrialResults
+from .runner import MARK
+from .spec import Trial
 
 Progress = Callable[[float], None]  # takes the share that is done; it may raise, to interrupt
 
@@ -26,37 +26,35 @@ SETUP_SECONDS = 300.0  # for importing PyTorch from a cold disk, and compiling
 _POLL_SECONDS = 0.2
 
 
-def supervise(trials: Sequence[Trial], progress: Progress | None) -> list[Verdicts]:
+def supervise(trials: Sequence[Trial], progress: Progress | None) -> list[TrialResults]:
     logging.getLogger("thyme").info("Thyme: checking and timing kernels on %s; this is done once", trials[0].card.name)
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     hearing = _Hearing(trials, progress)
     while request := hearing.request():
         hearing.blame(run_child(request, hearing))
-    return hearing.verdicts
+    return hearing.results
 
 
 class _Hearing:
     def __init__(self, trials: Sequence[Trial], progress: Progress | None) -> None:
         self.trials, self.progress = trials, progress
-        self.verdicts: list[Verdicts] = [{} for _ in trials]
+        self.results: list[TrialResults] = [{} for _ in trials]
         self.number, self.share_done, self.patience = 0, 0.0, SETUP_SECONDS
         self.suspect: Backend | None = None  # the backend that the child is running, in trial `number`
 
     def request(self) -> bytes | None:
-        """What has no verdict yet. Backends are pickled apart, so that one that does not import costs only itself."""
+        """What has no result yet. Backends are pickled apart, so that one that does not import costs only itself."""
         self.suspect, self.patience = None, SETUP_SECONDS
         pending = []
-        for number, (exam, card, backends) in enumerate(self.trials):
-            if pickled := {
-                each.name: pickle.dumps(each) for each in backends if each.name not in self.verdicts[number]
-            }:
-                pending.append((number, exam, card, pickled))
+        for number, (spec, card, backends) in enumerate(self.trials):
+            if pickled := {each.name: pickle.dumps(each) for each in backends if each.name not in self.results[number]}:
+                pending.append((number, spec, card, pickled))
         return pickle.dumps(pending) if pending else None
 
     def hear(self, kind: str, number: int, name: str | None, content: Any) -> None:
-        if kind == "verdict" and name is not None:
-            self.verdicts[number][name] = Verdict(*content)
+        if kind == "result" and name is not None:
+            self.results[number][name] = TrialResult(*content)
             return
         self.number, self.share_done = number, (number + content) / len(self.trials)
         self.suspect = next((each for each in self.trials[number].backends if each.name == name), None)
@@ -67,21 +65,21 @@ class _Hearing:
             self.progress(self.share_done)
 
     def blame(self, mishap: str) -> None:
-        """Fills in missing verdicts. A backend that took a child down is not launched for the trials that are left."""
+        """Fills in missing results. A backend that took a child down is not launched for the trials that are left."""
         if self.suspect is None:
             cause = f"it could not be checked, as the process for that {mishap}; free some VRAM, and run again"
-            verdict = Verdict(cause, failed=True, lasting=False)
+            result = TrialResult(cause, failed=True, lasting=False)
         else:
-            verdict = Verdict(f"its trial {mishap}; {self.suspect.cure}", failed=True)
-            verdict = self.verdicts[self.number].get(self.suspect.name, verdict)
-        for trial, verdicts in zip(self.trials, self.verdicts, strict=True):
+            result = TrialResult(f"its trial {mishap}; {self.suspect.cure}", failed=True)
+            result = self.results[self.number].get(self.suspect.name, result)
+        for trial, results in zip(self.trials, self.results, strict=True):
             for backend in trial.backends:
                 if self.suspect in (None, backend):
-                    verdicts.setdefault(backend.name, verdict)
+                    results.setdefault(backend.name, result)
 
 
 def run_child(request: bytes, hearing: _Hearing) -> str:
-    """How it ended, which matters only if it left a backend without a verdict."""
+    """How it ended, which matters only if it left a backend without a result."""
     try:
         child = subprocess.Popen(
             [sys.executable, str(Path(__file__).with_name("child.py"))],

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfy_thyme.kernels import attend, attend_prepared, notices, prepare_kv
-from comfy_thyme.kernels.attention.exam import among_nans
+from comfy_thyme.kernels.attention.trial_spec import among_nans
 from harness.compare import relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]
@@ -119,7 +119,7 @@ def test_all_zeros(mode, dtype):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", ["k channel", "q channel", "v channel", "four k channels", "k offset", "v offset"])
 def test_loud_channels_and_offsets(mode, case):
-    # A head with one loud channel in V is a single draw of its rounding, so that takes many heads.
+    # A head with one outlier channel in V is a single draw of its rounding, so that takes many heads.
     q, k, v = mode.qkv(*((64, 1024, 64) if case == "v channel" else (512, 4096, 4)), dtype=torch.float16)
     if case == "four k channels":
         k[..., [19, 34, 67, 82]] *= 20
@@ -149,7 +149,7 @@ def test_one_key_a_hundred_times_the_rest(mode, position):
     dtype=st.sampled_from(DTYPES),
     cut=st.floats(0.5, 1),
 )
-def test_loud_keys_survive_later_writes_and_go_when_overwritten(mode, keys, loud, dim, dtype, cut):
+def test_outlier_keys_survive_later_writes_and_go_when_overwritten(mode, keys, loud, dim, dtype, cut):
     q, k, v = mode.qkv(256, keys, heads=4, key_heads=2, dim=dim, batch=2, dtype=dtype)
     quiet, cut = k.clone(), int(cut * keys)
     for group, loudness in loud.items():

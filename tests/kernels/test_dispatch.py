@@ -27,7 +27,7 @@ def on_card(monkeypatch, waive_trials):
         for module in (thyme_attention, thyme_linear):
             monkeypatch.setattr(module, "load", load or (lambda variant, _: build(variant, card.arch)))
         return [
-            Dispatcher(real.operation, [real.backends[name] for name in ("thyme", "thyme-mma", "exact")], real.exam_for)
+            Dispatcher(real.operation, [real.backends[name] for name in ("thyme", "thyme-mma", "exact")], real.spec_for)
             for real in (attention.dispatcher, linear.dispatcher)
         ]
 

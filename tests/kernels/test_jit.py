@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from comfy_thyme.kernels import jit, notices
-from comfy_thyme.kernels.attention.entry_kernel import mean_square_variant
+from comfy_thyme.kernels.attention.norm_rope_kernel import mean_square_variant
 from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.jit import nvrtc
 from comfy_thyme.kernels.linear import gemm, quantize

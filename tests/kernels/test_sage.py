@@ -12,7 +12,7 @@ import torch
 
 from comfy_thyme.kernels import BackendUnavailableError, attend, attend_prepared, attention, notices, prepare_kv
 from comfy_thyme.kernels import dispatch as dispatching
-from comfy_thyme.kernels.attention.entry import Entry, rope_table
+from comfy_thyme.kernels.attention.norm_rope import NormRope, rope_table
 from comfy_thyme.kernels.attention.sage import archs, compiled, installed, launching
 from comfy_thyme.kernels.backend import HALF_DTYPES
 from comfy_thyme.kernels.cards import Card, card_of
@@ -337,10 +337,10 @@ def test_the_norm_and_rope_are_applied_on_the_way_in(sage):
     q, k, v = inputs(sage.device, 300, 300)
     angles = torch.rand(1, 300, 48, device=sage.device) * 6
     rope = rope_table(angles)
-    entry = Entry(torch.rand(128, device=sage.device).bfloat16() + 0.5, 1e-6, rope, split_half=True)
+    norm_rope = NormRope(torch.rand(128, device=sage.device).bfloat16() + 0.5, 1e-6, rope, split_half=True)
     backend = attention.choose_for(q, k, sage.backend, "fast")
-    found = backend.attend_entered(q * 5, k * 5, v, entry, entry, 128**-0.5, "fast")
-    assert error(found, exact(entry.apply(q * 5), entry.apply(k * 5), v)) < sage.tolerance
+    found = backend.attend_with_norm_rope(q * 5, k * 5, v, norm_rope, norm_rope, 128**-0.5, "fast")
+    assert error(found, exact(norm_rope.apply(q * 5), norm_rope.apply(k * 5), v)) < sage.tolerance
 
 
 def test_a_captured_call_goes_around_sage_and_says_so(sage, monkeypatch):
@@ -412,6 +412,6 @@ def test_views_whose_offsets_pass_32_bits(sage):
 @pytest.mark.gpu
 @on_a_gpu
 def test_sages_own_quantisers_serve_without_nvrtc(sage, monkeypatch):
-    monkeypatch.setattr(attention.entry_kernel, "usable", lambda _: False)
+    monkeypatch.setattr(attention.norm_rope_kernel, "usable", lambda _: False)
     q, k, v = inputs("cuda")
     assert error(attend(q, k, v, backend=sage.backend), exact(q, k, v)) < sage.tolerance

@@ -1,4 +1,4 @@
-"""How verdicts are reached, kept and used. tests/patches/test_unsound_backends.py has the real child process."""
+"""How results are reached, kept and used. tests/patches/test_unsound_backends.py has the real child process."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from comfy_thyme.kernels.backend import Call
 from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.dispatch import Dispatcher
 from comfy_thyme.kernels.linear.reference import ReferenceLinear
-from comfy_thyme.kernels.trials import Verdict, examiner, supervisor
+from comfy_thyme.kernels.trials import TrialResult, runner, supervisor
 
 CPU = torch.device("cpu")
 CALL = attention.call_of(CPU, torch.bfloat16, 128, "fast")
@@ -52,7 +52,7 @@ class LosesTheLora(Int8Linear):
 @pytest.fixture
 def dispatcher_of(monkeypatch):
     monkeypatch.setattr(dispatch, "_dispatchers", {})
-    return lambda *backends: Dispatcher("attention", [*backends, ExactAttention()], attention.dispatcher.exam_for)
+    return lambda *backends: Dispatcher("attention", [*backends, ExactAttention()], attention.dispatcher.spec_for)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_change_costs_one_new_measurement(in_a_new_process, monkeypatch, tmp_p
     elif change == "package":
         os.utime(tmp_path / "its_package.py", (0, 0))
     elif change == "damage":
-        (stored,) = jit.cache_dir().glob("*.verdicts")
+        (stored,) = jit.cache_dir().glob("*.results")
         stored.write_bytes(stored.read_bytes()[:-9])
     else:
         dispatch.measure_again()
@@ -128,13 +128,13 @@ def test_sizes_are_tried_while_kernels_compile_and_a_failure_there_is_the_backen
     build = Future()
 
     def attend(backend, q, k, *rest):
-        if k.shape[1] == attention.exam.LADDER[2][-1]:
+        if k.shape[1] == attention.spec.LADDER[2][-1]:
             build.set_result(None)
             raise ValueError("too long")
         return ExactAttention.attend(backend, q, k, *rest)
 
-    monkeypatch.setattr(examiner, "_start_compiling", lambda *_: [build])
-    monkeypatch.setattr(examiner, "wait", lambda _: build.result(timeout=0))
+    monkeypatch.setattr(runner, "_start_compiling", lambda *_: [build])
+    monkeypatch.setattr(runner, "wait", lambda _: build.result(timeout=0))
     monkeypatch.setattr(Whole, "attend", attend)
     decision, _ = in_a_new_process(Whole())
     assert decision.chosen == "exact"
@@ -164,7 +164,7 @@ def test_an_interrupt_ends_the_child_and_stores_nothing(fresh_trials, dispatcher
 @pytest.mark.parametrize(("backend", "cause"), [(Int8Linear(), None), (LosesTheLora(), "wrong numbers.*a LoRA")])
 def test_a_linear_is_checked_through_its_epilogue(hold_trials_here, dispatcher_of, dtype, backend, cause):
     hold_trials_here()
-    dispatcher = Dispatcher("linear", [backend, linear.EXACT], linear.dispatcher.exam_for)
+    dispatcher = Dispatcher("linear", [backend, linear.EXACT], linear.dispatcher.spec_for)
     if cause is None:
         assert dispatcher.choose("int8", Call(CPU, dtype, 512)) is backend
     else:
@@ -186,12 +186,12 @@ def test_a_linear_is_checked_through_its_epilogue(hold_trials_here, dispatcher_o
 def test_the_fastest_wins_and_in_a_near_tie_the_closer_and_smaller(
     dispatcher_of, monkeypatch, milliseconds, errors, lowest, winner
 ):
-    def verdicts(trial):
-        rungs = math.prod(map(len, trial.exam.ladder))
+    def results(trial):
+        rungs = math.prod(map(len, trial.spec.ladder))
         found = zip(trial.backends, milliseconds, errors, strict=True)
-        return {backend.name: Verdict(error=error, seconds=[ms] * rungs) for backend, ms, error in found}
+        return {backend.name: TrialResult(error=error, seconds=[ms] * rungs) for backend, ms, error in found}
 
-    monkeypatch.setattr(trials, "verdicts", verdicts)
+    monkeypatch.setattr(trials, "results", results)
     decision = dispatcher_of(Quantizing(), Whole()).decide("auto", CALL._replace(lowest_memory=lowest))
     assert (decision.chosen, decision.fallback) == (winner, None)
     assert set(decision.passed_over) == {"quantizing", "whole", "exact"} - {winner}
@@ -204,15 +204,15 @@ def test_times_between_rungs_are_interpolated_and_beyond_them_held(size):
         return 50 + heads * (3 * queries + 5 * keys + queries * keys)
 
     ladder = ((2, 16), (256, 1024, 16384), (256, 4096, 16384))
-    verdict = Verdict(seconds=[cost(*rung) for rung in itertools.product(*ladder)])
+    result = TrialResult(seconds=[cost(*rung) for rung in itertools.product(*ladder)])
     held = [max(rungs[0], min(value, rungs[-1])) for rungs, value in zip(ladder, size, strict=True)]
-    assert verdict.seconds_at(ladder, size) == pytest.approx(cost(*held))
-    assert verdict.seconds_at(ladder, ()) == cost(16, 16384, 16384)
+    assert result.seconds_at(ladder, size) == pytest.approx(cost(*held))
+    assert result.seconds_at(ladder, ()) == cost(16, 16384, 16384)
 
 
 def test_a_backend_that_was_bound_by_python_does_not_win_beyond_the_ladder():
     ladder, size = ((3, 24), (4096, 16384)), (40, 32760)
-    exact, flat = Verdict(seconds=[20, 25, 48, 178]), Verdict(seconds=[420, 425, 430, 434])
+    exact, flat = TrialResult(seconds=[20, 25, 48, 178]), TrialResult(seconds=[420, 425, 430, 434])
     assert exact.seconds_at(ladder, size) < flat.seconds_at(ladder, size)
 
 

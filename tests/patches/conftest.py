@@ -16,8 +16,8 @@ from harness.wiring import Wiring
 
 FLOAT32_LAYERS = re.compile(r"patch_|time_embedder|inv_freq|(video|audio)_out")
 FORWARDS = {
-    "block": [("wan", "BlockForward"), ("h3", "BlockForward")],
-    "attention": [("wan", "AttentionForward"), ("h3", "AttentionForward")],
+    "block": [("models.wan", "BlockForward"), ("models.h3", "BlockForward")],
+    "attention": [("models.wan", "AttentionForward"), ("models.h3", "AttentionForward")],
     "mlp": [("replacement", "MlpForward")],
     "linear": [("replacement", "LinearForward")],
 }
@@ -173,7 +173,7 @@ def ran(host, monkeypatch):
             monkeypatch.setattr(owner, "forward", counted(level, owner.forward))
     attention = host.module("kernels.attention")
     monkeypatch.setattr(attention, "attend", counted("override", attention.attend))
-    installation = host.module("patches.install").Installation
+    installation = host.module("patches.hosts.comfy.hooks").Installation
     install = installation.__init__
     monkeypatch.setattr(installation, "__init__", lambda *args: install(*args) or counts.clear())
     return counts
@@ -182,7 +182,7 @@ def ran(host, monkeypatch):
 @pytest.fixture
 def chunk_rows(host, monkeypatch):
     """A function that caps the rows in a chunk, so that a small model has several."""
-    return lambda rows: monkeypatch.setattr(host.module("patches.chunks"), "MOST_ROWS", rows)
+    return lambda rows: monkeypatch.setattr(host.module("patches.blocks.chunks"), "MOST_ROWS", rows)
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ def crossings(thyme, monkeypatch):
 @pytest.fixture
 def conversions(host, monkeypatch):
     """The paths of the layers that have been converted to INT8."""
-    convert, paths = host.module("patches.convert"), []
+    convert, paths = host.module("patches.weights.convert"), []
     monkeypatch.setattr(
         convert, "_converted", lambda *args, run=convert._converted: paths.append(args[1]) or run(*args)
     )

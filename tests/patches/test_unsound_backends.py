@@ -35,7 +35,7 @@ def only_candidates(host, monkeypatch):
     """A function that leaves attention these backends and exact, with nothing known of them."""
     dispatcher = host.module("kernels.attention").dispatcher
     monkeypatch.setattr(host.module("kernels.trials"), "_known", {})
-    monkeypatch.setattr(host.module("kernels.attention.exam"), "LADDER", ((2,), (32,), (32,), (0, 1)))
+    monkeypatch.setattr(host.module("kernels.attention.trial_spec"), "LADDER", ((2,), (32,), (32,), (0, 1)))
     monkeypatch.setattr(host.module("kernels.linear").dispatcher, "trial", lambda *_: None)
 
     def choose(backends):

@@ -7,7 +7,7 @@ from ...backend import HALF_DTYPES, Support
 from ...cards import Card, card_of
 from ...jit import KernelError
 from ..backend import GROUPED, Sample
-from ..entry import NO_ENTRY, Entry
+from ..norm_rope import NO_NORM_ROPE, NormRope
 from ..peer import PeerAttention
 from ..prepared import PreparedKV
 from . import installed, tokens, values
@@ -18,7 +18,7 @@ from .prepared import SageKV
 
 class SageAttention(PeerAttention):
     name = "sage"
-    # Not ACCURATE: with loud keys, even the FP16 loop is far past that bound.
+    # Not ACCURATE: with outlier keys, even the FP16 loop is far past that bound.
     support = Support(("cuda",), LOOPS_BY_ARCH, HALF_DTYPES, (64, 128), (GROUPED,))
     packages = installed.PACKAGES
     cure = f"{installed.REINSTALL}; on Hopper, build its main branch, because the tag v2.2.0 is wrong there"
@@ -35,16 +35,23 @@ class SageAttention(PeerAttention):
         return None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
-        return self.attend_entered(q, k, v, NO_ENTRY, NO_ENTRY, scale, precision)
+        return self.attend_with_norm_rope(q, k, v, NO_NORM_ROPE, NO_NORM_ROPE, scale, precision)
 
-    def attend_entered(
-        self, q: Tensor, k: Tensor, v: Tensor, q_entry: Entry, k_entry: Entry, scale: float, precision: str
+    def attend_with_norm_rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_norm_rope: NormRope,
+        k_norm_rope: NormRope,
+        scale: float,
+        precision: str,
     ) -> Tensor:
         name = _loop_name(k.device)
         # V first: its scratch is the largest, and then never exists beside K's codes.
         quantized_v, block = values.quantize(v, LOOPS[name]), LOOPS[name].key_block
-        quantized_k = tokens.quantize(k, k_entry, block, block, tokens.sampled_mean(k, k_entry))
-        return attend_quantized(q, q_entry, scale, quantized_k, quantized_v, name)
+        quantized_k = tokens.quantize(k, k_norm_rope, block, block, tokens.sampled_mean(k, k_norm_rope))
+        return attend_quantized(q, q_norm_rope, scale, quantized_k, quantized_v, name)
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
         return SageKV(sample.k, _loop_name(sample.k.device))

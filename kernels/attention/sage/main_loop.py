@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...jit import kernel_op
 from ...tensors import ceil_div
-from ..entry import Entry
+from ..norm_rope import NormRope
 from ..peer import attend_exactly
 from . import installed, tokens, values
 from .archs import LOOPS
@@ -16,11 +16,11 @@ _NOT_CAUSAL = _NO_LOG_SUM = 0
 
 
 def attend_quantized(
-    q: Tensor, entry: Entry, scale: float, k: tuple[Tensor, Tensor], v: tuple[Tensor, Tensor], loop_name: str
+    q: Tensor, norm_rope: NormRope, scale: float, k: tuple[Tensor, Tensor], v: tuple[Tensor, Tensor], loop_name: str
 ) -> Tensor:
     """k and v are each codes and scales."""
     loop = LOOPS[loop_name]
-    codes, scales = tokens.quantize(q, entry, loop.query_group, loop.query_block)
+    codes, scales = tokens.quantize(q, norm_rope, loop.query_group, loop.query_block)
     # The loops take their maximum, and mask their padding, before they apply a scale of their own.
     codes, scales = -codes if scale < 0 else codes, scales * abs(scale)
     out = q.new_empty(q.shape)

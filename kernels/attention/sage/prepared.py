@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...tensors import ceil_div
-from ..entry import NO_ENTRY, Entry
-from ..peer import entered
+from ..norm_rope import NO_NORM_ROPE, NormRope
+from ..peer import normed
 from ..prepared import PreparedKV
 from . import tokens, values
 from .archs import LOOPS
@@ -24,15 +24,15 @@ class SageKV(PreparedKV):
         self.key_scales = sampled_k.new_empty(self.batch, self.heads, 0, dtype=torch.float32)
         self.values, self.value_scales = values.empty(sampled_k, self.loop)
 
-    def _store(self, k: Tensor, v: Tensor, start: int, entry: Entry) -> None:
+    def _store(self, k: Tensor, v: Tensor, start: int, norm_rope: NormRope) -> None:
         if self.mean is None:
-            self.mean = tokens.sampled_mean(k, entry)
+            self.mean = tokens.sampled_mean(k, norm_rope)
         block, stop = self.loop.key_block, start + k.shape[1]
         if start == 0 and stop >= self.length:
             self.values, self.value_scales = values.quantize(v, self.loop)
-            self.keys, self.key_scales = tokens.quantize(k, entry, block, block, self.mean)
+            self.keys, self.key_scales = tokens.quantize(k, norm_rope, block, block, self.mean)
             return
-        self._merge_keys(entered(k, entry).float() - self.mean[:, None], start)
+        self._merge_keys(normed(k, norm_rope).float() - self.mean[:, None], start)
         self.values = values.with_room(self.values, ceil_div(stop, block) * block)
         values.write(self.values, self.value_scales, v, start, self.loop.fp8_peak)
 
@@ -50,9 +50,9 @@ class SageKV(PreparedKV):
         for target, result in zip((codes, scales), tokens.encode(merged, block, block), strict=True):
             target.copy_(result)
 
-    def attend(self, q: Tensor, scale: float, entry: Entry = NO_ENTRY) -> Tensor:
+    def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
         keys = self.keys[:, : self.length], self.key_scales
-        return attend_quantized(q, entry, scale, keys, (self.values, self.value_scales), self.loop_name)
+        return attend_quantized(q, norm_rope, scale, keys, (self.values, self.value_scales), self.loop_name)
 
     @property
     def nbytes(self) -> int:

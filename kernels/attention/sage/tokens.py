@@ -6,32 +6,34 @@ from torch import Tensor
 
 from ...jit import kernel_op
 from ...tensors import ceil_div
-from .. import entry_kernel
+from .. import norm_rope_kernel
 from ..backend import sample_positions
-from ..entry import Entry
-from ..peer import entered
+from ..norm_rope import NormRope
+from ..peer import normed
 from . import installed
 from .launching import NHD, obstacle, on_default_stream, reachable
 
 _SMALLEST_PEAK = 1e-7  # as in Sage's quantiser
 
 
-def sampled_mean(k: Tensor, entry: Entry) -> Tensor:
+def sampled_mean(k: Tensor, norm_rope: NormRope) -> Tensor:
     """[batch, heads, dim], after the norm and RoPE."""
     chosen = sample_positions(k.shape[1])
-    rope, mean_square = (None if x is None else x[:, chosen] for x in (entry.rope, entry.mean_square))
-    sample_entry = Entry(entry.weight, entry.eps, rope, entry.split_half, mean_square)
-    return entered(k[:, chosen], sample_entry).mean(1).contiguous()
+    rope, mean_square = (None if x is None else x[:, chosen] for x in (norm_rope.rope, norm_rope.mean_square))
+    sample_norm_rope = NormRope(norm_rope.weight, norm_rope.eps, rope, norm_rope.split_half, mean_square)
+    return normed(k[:, chosen], sample_norm_rope).mean(1).contiguous()
 
 
-def quantize(x: Tensor, entry: Entry, group: int, padded_to: int, mean: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, norm_rope: NormRope, group: int, padded_to: int, mean: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """After the norm and RoPE. Keys come with a `mean`, and their `group` is `padded_to`."""
-    if entry_kernel.usable(x):
-        return entry_kernel.sage_quantize(x, entry, group, padded_to, mean)
+    if norm_rope_kernel.usable(x):
+        return norm_rope_kernel.sage_quantize(x, norm_rope, group, padded_to, mean)
     batch, tokens, heads, _ = x.shape
     codes = x.new_empty(x.shape, dtype=torch.int8)
     scales = x.new_empty(batch, heads, ceil_div(tokens, padded_to) * padded_to // group, dtype=torch.float32)
-    _sage_tokens(entry.apply(x), mean, codes, scales, group, padded_to)
+    _sage_tokens(norm_rope.apply(x), mean, codes, scales, group, padded_to)
     return codes, scales
 
 

@@ -1,0 +1,160 @@
+"""Attention's trial: awkward inputs against float32, and then time over heads, queries and keys."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..backend import Call
+from ..jit import Variant
+from ..trials.spec import Check, Size, TrialSpec
+from . import norm_rope_kernel, statistics
+from .backend import ACCURATE, STREAMED, WHOLE, AttentionBackend, Sample, precision_of, sample_positions
+from .exact import ExactAttention
+from .norm_rope import NO_NORM_ROPE, NormRope, rope_table
+from .thyme import THYME_BACKENDS
+
+_LENGTHS = (256, 1024, 4096, 16384)
+LADDER = ((3, 24), _LENGTHS, _LENGTHS, (STREAMED, WHOLE))  # heads, queries, keys, and how the call comes
+_CHUNK_TOKENS, _GROUP_HEADS = 8192, 8
+
+# On Gaussian inputs, and with outlier channels in K. A right FP8 kernel gives 0.039, and up to 0.09 without a rotation.
+_BOUNDS = {"fast": (0.05, 0.12), "accurate": (0.025, 0.025)}
+_SAGE_GROUPS = {True: (16, 128), False: (32, 64)}  # tokens that share a scale in Q and in K, on Hopper and elsewhere
+# Head size, norm, RoPE pairs, split-half, float32 table.
+_MODEL_NORM_ROPES = (
+    (128, norm_rope_kernel.EACH_HEAD, 48, True, False),
+    (128, norm_rope_kernel.ALL_HEADS, 64, False, True),
+)
+
+
+class AttentionTrialSpec(TrialSpec):
+    @classmethod
+    def of(cls, call: Call) -> "AttentionTrialSpec":
+        return cls(Call(call.device, call.dtype, call.width, (ACCURATE,) if ACCURATE in call.needs else ()), LADDER)
+
+    def variants(self, arch: int) -> list[Variant]:
+        dtype, dim = self.call.dtype, self.call.width
+        ours = [backend for backend in THYME_BACKENDS if arch == 90 or not backend.hopper]
+        found = [variant for backend in ours for variant in backend.variants(dtype, dim, precision_of(self.call))]
+        found += [statistics.variant(dtype, dim), norm_rope_kernel.mean_square_variant(dtype, dim)]
+        for _, *steps in ((dim,), *(norm_rope for norm_rope in _MODEL_NORM_ROPES if norm_rope[0] == dim)):
+            targets = (
+                norm_rope_kernel.QUERIES,
+                norm_rope_kernel.KEYS,
+                norm_rope_kernel.CORRECT,
+                *[norm_rope_kernel.PLAIN] * bool(steps),
+            )
+            norm_rope = partial(norm_rope_kernel.variant, dtype, dim)
+            found += [norm_rope(target, *steps) for target in targets]
+            found += [norm_rope(norm_rope_kernel.SAGE, *steps, tokens=tokens) for tokens in _SAGE_GROUPS[arch == 90]]
+        return found
+
+    def checks(self) -> Iterator[Check]:
+        ordinary, loud = _BOUNDS[precision_of(self.call)]
+        q, k, v = map(among_nans, self._qkv(193, 321, heads=4, key_heads=2, batch=2))
+        yield self._check("ragged views with grouped heads", self._whole, q, k, v, ordinary)
+        yield self._check("keys written a range at a time", self._prepared, q, k, v, ordinary)
+        q, k, v = self._qkv(130, 2700)
+        yield self._check("many keys and very large values", self._whole, q, k, v * 4000, ordinary)
+        yield self._check("queries of zeros", self._whole, q * 0, k, v + 1000, ordinary)
+        louder = k.clone()
+        louder[..., [3, 19, 34, 61]] *= 20
+        yield self._check("outlier channels", self._whole, q * 0.6, louder, v, loud)
+        louder = k.clone()
+        louder[:, 77] *= 100
+        yield self._check("an outlier key", self._whole, q, louder, v, loud)
+        q, k, v = self._qkv(300, 300)
+        for model, norm_rope in self._norm_ropes(300, 2).items() if self.call.width == 128 else ():
+            run = partial(self._streamed, q_norm_rope=norm_rope, k_norm_rope=norm_rope)
+            yield self._check(f"{model}'s norm and RoPE", run, q, k, v, ordinary, norm_rope)
+
+    def workload(self, size: Size) -> Callable[[AttentionBackend], object]:
+        heads, queries, keys, manner = size
+        q, k, v = (self.bulk(1, tokens, heads, self.call.width) for tokens in (queries, keys, keys))
+        if manner == WHOLE:
+            return partial(self._whole, q=q, k=k, v=v)
+        # Only a head size of 128 is streamed.
+        norm_rope = self._norm_ropes(max(queries, keys), heads)["H3"] if self.call.width == 128 else NO_NORM_ROPE
+        return partial(
+            self._streamed,
+            q=q,
+            k=k,
+            v=v,
+            q_norm_rope=norm_rope.at(slice(queries)),
+            k_norm_rope=norm_rope.at(slice(keys)),
+        )
+
+    def _qkv(self, queries: int, keys: int, heads: int = 2, key_heads: int = 2, batch: int = 1) -> list[Tensor]:
+        sizes = (queries, heads), (keys, key_heads), (keys, key_heads)
+        return [self.noise(batch, *size, self.call.width) for size in sizes]
+
+    def _norm_ropes(self, tokens: int, heads: int) -> dict[str, NormRope]:
+        angles = torch.arange(tokens * 64, device=self.call.device).view(1, tokens, 64).float()
+        rope = rope_table(angles)
+        return {
+            "H3": NormRope(1 + self.noise(128) / 8, 1e-5, rope[:, :, :48].to(self.call.dtype), split_half=True),
+            "Wan": NormRope(1 + self.noise(heads, 128) / 8, 1e-6, rope),
+        }
+
+    def _check(
+        self,
+        name: str,
+        run: Callable[..., Tensor],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bound: float,
+        norm_rope: NormRope = NO_NORM_ROPE,
+    ) -> Check:
+        exact = [x.float().cpu() for x in (norm_rope.apply(q), norm_rope.apply(k), v)]
+        expected = ExactAttention().attend(exact[0], exact[1], exact[2], self._scale, "accurate")
+        return Check(name, (q, k, v), partial(run, q=q, k=k, v=v), expected, bound)
+
+    @property
+    def _scale(self) -> float:
+        return float(self.call.width**-0.5)
+
+    def _whole(self, backend: AttentionBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return backend.attend(q, k, v, self._scale, precision_of(self.call))
+
+    def _prepared(self, backend: AttentionBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        kv = backend.allocate(Sample.of(k, v), 200, precision_of(self.call))
+        for part in (slice(0, 200), slice(150, None)):
+            kv.fill(k[:, part], v[:, part], part.start)
+        return kv.attend(q, self._scale)
+
+    def _streamed(
+        self, backend: AttentionBackend, q: Tensor, k: Tensor, v: Tensor, q_norm_rope: NormRope, k_norm_rope: NormRope
+    ) -> Tensor:
+        """As a block does: over chunks of tokens where the backend can, and else over groups of heads."""
+        precision = precision_of(self.call)
+        if not backend.streams_tokens:
+            out = q.new_empty(q.shape)
+            for start in range(0, q.shape[2], _GROUP_HEADS):
+                group = slice(start, start + _GROUP_HEADS)
+                operands = q[:, :, group], k[:, :, group], v[:, :, group]
+                out[:, :, group] = backend.attend_with_norm_rope(
+                    *operands, q_norm_rope, k_norm_rope, self._scale, precision
+                )
+            return out
+        queries, keys = sample_positions(q.shape[1]), sample_positions(k.shape[1])
+        normed_q, normed_k = (
+            backend.apply_norm_rope(q[:, queries], q_norm_rope.at(queries)),
+            backend.apply_norm_rope(k[:, keys], k_norm_rope.at(keys)),
+        )
+        kv = backend.allocate(Sample(normed_k, v[:, keys], normed_q), k.shape[1], precision)
+        for part in _chunks(k):
+            kv.fill(k[:, part], v[:, part], part.start, k_norm_rope.at(part))
+        # A block hands each chunk on, and joins none. The checks have only one.
+        return [kv.attend(q[:, part], self._scale, q_norm_rope.at(part)) for part in _chunks(q)][-1]
+
+
+def _chunks(x: Tensor) -> list[slice]:
+    return [slice(start, start + _CHUNK_TOKENS) for start in range(0, x.shape[1], _CHUNK_TOKENS)]
+
+
+def among_nans(x: Tensor) -> Tensor:
+    buffer = x.new_full((x.shape[0], x.shape[1] + 256, x.shape[2] + 1, x.shape[3]), torch.nan)
+    return buffer[:, 128:-128, :-1].copy_(x)

@@ -1,0 +1,1 @@
+"""What belongs to ComfyUI and to WanVideoWrapper, their private state included."""

@@ -1,0 +1,1 @@
+"""ComfyUI: its hooks, its loading, and its weights."""

@@ -1,0 +1,182 @@
+"""Holds several of the host's weights on the card for all the chunks of a pass, so that each crosses the bus once."""
+
+from typing import Any
+
+import comfy.model_management
+import comfy.model_prefetch
+import comfy.ops
+import torch
+from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+from comfy_aimdo import model_vbar
+from torch import Tensor
+from torch.nn import Parameter
+
+from ....kernels.linear.operands import DenseWeight, Int8Weight, Weight
+from ....kernels.notices import notice
+from ...settings import Module
+from ...weights.lora import WeightPatches
+from .formats import has_host_kernel, is_convrot, is_gguf, plain
+from .native import NativeWeight, is_row_major, with_unit_scale
+
+Norm = tuple[Tensor, Tensor | None]  # weight and bias
+Cast = tuple[Any, ...]  # the arguments of the host's `uncast_bias_weight`
+
+
+class Layer:
+    """A host's linear. An exact one has unquantised activations, and its weight dequantised if need be."""
+
+    def __init__(self, module: Module, exact: bool) -> None:
+        self.module = module
+        convrot = is_convrot(module.weight)
+        self.int8_dtype = module.weight.dtype if convrot and not (exact or module._full_precision_mm_config) else None
+        self.native = not (exact or convrot) and has_host_kernel(module)
+        self.smooths = getattr(module, "pre_quant_scale", None) is not None
+
+
+class Group:
+    """A module whose weights are used together."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self._dynamic_states = [vars(part) for part in module.modules() if "_v" in vars(part)]
+
+    def awaits_transfer(self) -> bool:
+        """Whether dynamic VRAM last found a weight off the card, and the host is not fetching it already."""
+        return any(map(_awaits_transfer, self._dynamic_states))
+
+
+def _awaits_transfer(state: dict[str, Any]) -> bool:
+    # A block-swapping pack may have moved the weight itself to the card, and then the host's cast uses it as it is.
+    return state["_v_signature"] is None and "_prefetch" not in state and state["_parameters"]["weight"].is_cpu
+
+
+class WeightLease:
+    """While this is open, the weights that it gave out stay valid.
+
+    The host casts offloaded weights into two buffers in turn, so a third cast overwrites the first. Dynamic VRAM can
+    fetch a whole group into one buffer, during the pass before. Any other weight that arrives in a buffer is copied.
+    Ask for each weight once: the host patches a fetched weight in place, every time that it is cast.
+    """
+
+    def __init__(self, group: Group | None, like: Tensor) -> None:
+        self.group, self.device, self.dtype = group, like.device, like.dtype
+        self._queue: Any = None
+        self._casts: list[Cast] = []
+        self._pinned: list[Any] = []
+
+    def __enter__(self) -> "WeightLease":
+        if self.group is not None and self.group.awaits_transfer():
+            module = self.group.module
+            self._queue = comfy.model_prefetch.make_prefetch_queue(
+                [module], self.device, {"prefetch_dynamic_vbars": True}
+            )
+            comfy.model_prefetch.prefetch_queue_pop(self._queue, self.device, module)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for allocation in self._pinned:
+            model_vbar.vbar_unpin(allocation)
+        for cast in self._casts:
+            comfy.ops.uncast_bias_weight(*cast)
+        if self._queue is not None:
+            comfy.model_prefetch.prefetch_queue_pop(self._queue, self.device, None)
+
+    def norm(self, module: Module) -> Norm:
+        """One that is on the card and unpatched needs only its type changed, without the host's slow cast."""
+        weight, bias = module.weight, module.bias
+        ordinary = type(weight) is Parameter and weight.device == self.device
+        if not ordinary or module.weight_function or module.bias_function:
+            return self._cast(module, self.dtype)
+        return weight.to(self.dtype), None if bias is None else bias.to(self.device, self.dtype)
+
+    def linear(self, layer: Layer) -> Weight:
+        module = layer.module
+        if layer.int8_dtype is not None:
+            return self._int8(module, layer.int8_dtype)
+        # The host too multiplies in 16 bits while it patches a weight as it casts it.
+        if layer.native and not (module.weight_function or module.bias_function):
+            return self._native(module)
+        dense = self._dense(*self._cast(module, self.dtype))
+        return NativeWeight(dense.weight, dense.bias, self._smoothing(module)) if layer.smooths else dense
+
+    def _int8(self, module: Module, dtype: torch.dtype) -> Weight:
+        functions = module.weight_function
+        patches = functions[0] if len(functions) == 1 and isinstance(functions[0], WeightPatches) else None
+        if patches is None or (patches.patches and patches.side_branch is None):
+            patches = None
+            weight, bias = self._cast(module, dtype, requantize=True)
+        else:
+            module.weight_function = []
+            try:
+                weight, bias = self._cast(module, dtype, requantize=True)
+            finally:
+                module.weight_function = functions
+        if isinstance(weight, QuantizedTensor) and is_row_major(weight):
+            return Int8Weight(
+                weight._qdata, weight._params.scale, bias, None if patches is None else patches.side_branch
+            )
+        dense = self._dense(weight, bias)
+        return dense if patches is None else DenseWeight(patches(dense.weight), bias)
+
+    def _native(self, module: Module) -> Weight:
+        weight, bias = self._cast(module, module.weight.dtype, requantize=True)
+        if not isinstance(module.weight, QuantizedTensor):
+            return NativeWeight(with_unit_scale(weight, self.dtype), bias, quantizes_input=True)
+        if not (isinstance(weight, QuantizedTensor) and is_row_major(weight)):
+            notice("linears whose weights ComfyUI rearranges on the card run in 16 bits")
+            return NativeWeight(self._dense(weight, bias).weight, bias, self._smoothing(module))
+        quantizes_input = QUANT_ALGOS[module.quant_format].get("quantize_input", True)
+        input_scale = self._parameter(module, "input_scale", None)
+        return NativeWeight(weight.to(self.dtype), bias, self._smoothing(module), quantizes_input, input_scale)
+
+    def _smoothing(self, module: Module) -> Tensor | None:
+        return self._parameter(module, "pre_quant_scale", self.dtype)
+
+    def _parameter(self, module: Module, name: str, dtype: torch.dtype | None) -> Tensor | None:
+        parameter = getattr(module, name, None)
+        return None if parameter is None else comfy.model_management.cast_to_device(parameter, self.device, dtype)
+
+    def _dense(self, weight: Tensor, bias: Tensor | None) -> DenseWeight:
+        weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
+        return DenseWeight(weight.to(self.dtype), bias)
+
+    def _pin_resident(self, module: Module, dtype: Any) -> tuple[Any, Tensor | None] | None:
+        """What the host's cast gives for a weight that dynamic VRAM has on the card as it is needed, and else None.
+
+        That cast takes a quarter of a short block's time.
+        """
+        state = vars(module)
+        weight, bias, last = state.get("_v_weight"), state.get("_v_bias"), state.get("_v_signature")
+        if weight is None or last is None or "_v" not in state or "_prefetch" in state:
+            return None
+        if module.weight_function or module.bias_function or weight.device != self.device:
+            return None
+        if weight.dtype != dtype or (bias is not None and bias.dtype != self.dtype):
+            return None
+        signature = model_vbar.vbar_fault(state["_v"])
+        if signature is not None:
+            self._pinned.append(state["_v"])
+        return (weight, bias) if model_vbar.vbar_signature_compare(signature, last) else None
+
+    def _cast(self, module: Module, dtype: Any, requantize: bool = False) -> tuple[Any, Tensor | None]:
+        if not torch.compiler.is_compiling() and (resident := self._pin_resident(module, dtype)):
+            return resident
+        if is_gguf(module) and module.is_ggml_quantized():
+            weight, bias = module.cast_bias_weight(dtype=dtype, device=self.device, bias_dtype=self.dtype)
+            return plain(weight), plain(bias)
+        weight, bias, transfer = comfy.ops.cast_bias_weight(
+            module,
+            dtype=dtype,
+            device=self.device,
+            bias_dtype=self.dtype,
+            offloadable=True,
+            compute_dtype=self.dtype,
+            want_requant=requantize,
+        )
+        weight, bias = plain(weight), plain(bias)
+        if transfer[0] is None:  # no offload stream, so no shared buffer
+            self._casts.append((module, weight, bias, transfer))
+            return weight, bias
+        copies = weight.clone(), None if bias is None else bias.clone()
+        comfy.ops.uncast_bias_weight(module, weight, bias, transfer)
+        return copies

@@ -1,0 +1,73 @@
+"""INT8 attention through the host's override slot: for any model, and for Wan and H3 when they step down."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....kernels.notices import notice
+from ...guard.guard import Guard
+from ...settings import Options
+
+SLOT = "optimized_attention_override"
+_POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+_KNOWN = (*_POSITIONAL, "scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper")
+
+
+class Override:
+    """Another pack's override goes first, and gets ours as the attention that it may call."""
+
+    def __init__(self, guard: Guard, theirs: Callable[..., Tensor] | None) -> None:
+        self.guard, self.theirs = guard, theirs
+        # The guard knows a call by its place in the forward. Counting always would make compiled blocks differ.
+        self.calls = 0 if guard.tells_blocks_apart else None
+
+    def __call__(self, host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if self.theirs is None:
+            return self.attend(host, *args, **kwargs)
+        return self.theirs(functools.partial(self.attend, host), *args, **kwargs)
+
+    def attend(self, host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        call = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+        out = None
+        if len(args) > len(_POSITIONAL) or any(name not in _KNOWN for name in call):
+            notice("attention with an argument that Thyme does not know runs on ComfyUI's own")
+        elif call.get("mask") is not None:
+            notice("attention with a mask runs on ComfyUI's own")
+        elif call.get("low_precision_attention", True) and call.get("attn_precision") != torch.float32:
+            out = self._in_8_bits(call)
+        if out is None:
+            return host(*args, **kwargs)
+        return out.transpose(1, 2) if call.get("skip_output_reshape") else out.flatten(2)
+
+    def _in_8_bits(self, call: dict[str, Any]) -> Tensor | None:
+        inputs = _as_heads(call)
+        if inputs is None:
+            notice("attention whose Q, K and V differ in shape or type runs on ComfyUI's own")
+            return None
+        q, k, v = inputs
+        if k.shape[1] < q.shape[1]:  # cross-attention, whose softmax stays exact
+            return None
+        if self.calls is None:
+            return self.guard.run.attend(q, k, v, call.get("scale"))
+        self.calls += 1
+        return self.guard.run_of(f"attention call {self.calls}").attend(q, k, v, call.get("scale"))
+
+
+def foreign_override(options: Options) -> bool:
+    override = options.get(SLOT)
+    return (override.theirs if isinstance(override, Override) else override) is not None
+
+
+def _as_heads(call: dict[str, Any]) -> list[Tensor] | None:
+    """Q, K and V as [batch, tokens, heads, dim], if they are ordinary."""
+    q, k, v = call["q"], call["k"], call["v"]
+    rank = 4 if call.get("skip_reshape") else 3
+    if (q.ndim, k.ndim) != (rank, rank) or k.shape != v.shape or len(q) != len(k) or not q.dtype == k.dtype == v.dtype:
+        return None
+    if rank == 4:
+        return [x.transpose(1, 2) for x in (q, k, v)]
+    size = q.shape[2] // call["heads"]
+    return None if k.shape[2] % size else [x.unflatten(2, (-1, size)) for x in (q, k, v)]

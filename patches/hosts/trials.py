@@ -1,0 +1,49 @@
+"""Has the kernels that a model may need checked and timed, before the model takes the card."""
+
+from itertools import product
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+
+from ...kernels import attention, linear
+from ...kernels.attention.backend import PRECISIONS
+from ...kernels.attention.blocks import HEAD_DIMS
+from ...kernels.backend import Call
+from ...kernels.dispatch import hold_trials
+from ...kernels.linear.operands import GROUP
+from ...kernels.trials import ROOM
+from ...kernels.trials.supervisor import Progress
+from ..models import family_of
+from ..settings import Patcher, Settings, settings_of
+
+
+def hold_for(device: torch.device, dtype: torch.dtype, settings: Settings, known_model: bool = True) -> None:
+    """Whichever of our nodes asks, it is for all of them, as each child process costs seconds."""
+    calls = product((128,) if known_model else HEAD_DIMS, PRECISIONS)
+    wanted = [
+        attention.dispatcher.trial(settings.attention_backend, attention.call_of(device, dtype, *call))
+        for call in calls
+    ]
+    if known_model:
+        wanted.append(linear.dispatcher.trial(settings.linear_backend, Call(device, dtype, GROUP)))
+        wanted.append(linear.dispatcher.trial("auto", Call(device, torch.float16, GROUP)))  # for weights and LoRAs
+    hold_trials(wanted, lambda: _make_room(device))
+
+
+def before_loading(executor: Any, model: Patcher, *args: Any, **kwargs: Any) -> Any:
+    known_model = family_of(model.model.diffusion_model) is not None
+    hold_for(model.load_device, model.model.get_dtype_inference(), settings_of(model), known_model)
+    return executor(model, *args, **kwargs)
+
+
+def _make_room(device: torch.device) -> Progress:
+    comfy.model_management.free_memory(ROOM, device)
+    bar = comfy.utils.ProgressBar(100)
+
+    def show(share: float) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(round(100 * share))
+
+    return show

@@ -1,0 +1,1 @@
+"""Converting, patching, choosing and saving weights."""

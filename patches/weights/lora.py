@@ -1,0 +1,88 @@
+"""LoRAs and other weight patches on an INT8 layer. None of them is ever rounded into the codes."""
+
+from typing import Any
+
+import comfy.lora
+import torch
+import torch.nn.functional as F
+from comfy.weight_adapter import LoRAAdapter
+from torch import Tensor
+
+from ...kernels import linear
+from ...kernels.linear.operands import LowRank
+from ...kernels.notices import notice
+from ..settings import Module
+
+Patch = tuple[Any, ...]  # the host's (strength, adapter, the weight's own strength, offset, function)
+
+
+class WeightPatches:
+    """One layer's patches, as a weight function of the host's: whoever casts the weight gets it dequantised and
+    patched. While sampling, our forwards go around it if `side_branch` stands for all of it."""
+
+    def __init__(self, key: str, layer: Module, patches: list[Patch]) -> None:
+        self.key, self.shape = key, (layer.out_features, layer.in_features)
+        self.constant = self.patches = _effective(patches)
+        self.side_branch: LowRank | None = None
+        self._placement: tuple[torch.device, torch.dtype] | None = None
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        original = {self.key: [(weight, None)]}
+        return comfy.lora.calculate_weight(self.patches, weight.clone(), self.key, weight.dtype, original)
+
+    def schedule(self, hook_patches: list[Patch]) -> None:
+        """Adds the patches of the hooks that are now active, in place of the last ones."""
+        if hook_patches or len(self.patches) > len(self.constant):
+            self.patches = self.constant + _effective(hook_patches)
+            if self._placement is not None:
+                self.place(*self._placement)
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._placement, self.side_branch = (device, dtype), None
+        factors = [_factors(patch, self.shape, device) for patch in self.patches if _is_low_rank(patch, self.shape)]
+        if len(factors) < len(self.patches):
+            notice("layers with a weight patch that is no plain LoRA run in 16 bits, so that it keeps its effect")
+        elif factors:
+            downs, ups = zip(*factors, strict=True)
+            self.side_branch = linear.low_rank(torch.cat(downs).to(torch.float16), torch.cat(ups, 1).to(dtype))
+
+    def is_low_rank(self) -> bool:
+        """Whether a side branch stands for all of its patches."""
+        return all(_is_low_rank(patch, self.shape) for patch in self.patches)
+
+    def release(self) -> None:
+        self._placement = self.side_branch = None
+
+
+def patches_on(network: Module) -> list[WeightPatches]:
+    functions = (function for module in network.modules() for function in vars(module).get("weight_function", ()))
+    return [function for function in functions if isinstance(function, WeightPatches)]
+
+
+def side_branch_bytes(patches: list[Patch]) -> int:
+    """At most what these patches hold on the card while sampling."""
+    adapters = [patch[1] for patch in patches if isinstance(patch[1], LoRAAdapter)]
+    return sum(2 * (adapter.weights[0].numel() + adapter.weights[1].numel()) for adapter in adapters)
+
+
+def _effective(patches: list[Patch]) -> list[Patch]:
+    return [patch for patch in patches if not (patch[0] == 0 and patch[2] == 1 and isinstance(patch[1], LoRAAdapter))]
+
+
+def _is_low_rank(patch: Patch, shape: tuple[int, int]) -> bool:
+    _, adapter, own_strength, offset, function = patch
+    if type(adapter) is not LoRAAdapter or own_strength != 1 or function is not None:
+        return False
+    up, down, _alpha, *extras = adapter.weights
+    axis, _, outputs = offset or (0, 0, shape[0])
+    fits = axis == 0 and down.shape[1:] == shape[1:] and up.shape == (outputs, down.shape[0])
+    return fits and all(extra is None for extra in extras)
+
+
+def _factors(patch: Patch, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
+    strength, adapter, _, offset, _ = patch
+    up, down, alpha, *_ = adapter.weights
+    if alpha is not None:
+        strength = strength * alpha / down.shape[0]
+    before = offset[1] if offset else 0
+    return down.to(device).float(), F.pad(up.to(device).float() * strength, (0, 0, before, shape[0] - before - len(up)))
