@@ -10,7 +10,7 @@ from . import trials
 from .backend import Backend, Call
 from .cards import Card, card_of
 from .decision import Decision, Selection, explained
-from .notices import notice
+from .notices import current_journal, notice
 from .trials import Trial, TrialSpec
 from .trials.supervisor import Progress
 
@@ -30,9 +30,7 @@ class Dispatcher(Generic[B]):
     def __init__(self, operation: str, backends: Sequence[B], spec_for: Callable[[Call], TrialSpec]) -> None:
         self.operation, self.spec_for = operation, spec_for
         self.backends = {backend.name: backend for backend in backends}
-        # Only recent calls are in the cache that calls hit, so that knowing which were made costs them nothing.
         self._choices: Decisions = {}
-        self._earlier: Decisions = {}
         _dispatchers[operation] = self
 
     def choose(self, requested: str, call: Call) -> B:
@@ -43,10 +41,11 @@ class Dispatcher(Generic[B]):
         return self.backends[_chosen_name(self.operation, requested, *facts)]
 
     def decide(self, requested: str, call: Call) -> Decision:
-        decision = self._choices.get((requested, call))
-        if decision is None:
-            decision = self._earlier.get((requested, call)) or self._search(requested, call)
-            self._choices[requested, call] = decision
+        journal, key = current_journal.get(), (requested, call)
+        # The journal is the cache that a run's calls hit, so that knowing which were made costs them nothing.
+        known = journal.decisions[self.operation] if journal else self._choices
+        if (decision := known.get(key)) is None:
+            decision = known[key] = self._choices[key] = self._choices.get(key) or self._search(requested, call)
             if decision.fallback is not None:
                 notice(decision.fallback)
         return decision
@@ -73,16 +72,8 @@ class Dispatcher(Generic[B]):
         field = [each for each in self.backends.values() if each.competes(card) and not each.declines(spec.call)]
         return Trial(spec, card, tuple(field if set(able) & set(field) else able))
 
-    def recent(self) -> Decisions:
-        """The calls since `forget_recent`."""
-        return dict(self._choices)
-
-    def forget_recent(self) -> None:
-        self._earlier |= self._choices
-        self._choices = {}
-
     def forget(self) -> None:
-        self._choices, self._earlier = {}, {}
+        self._choices = {}
 
     def _candidates(self, requested: str) -> list[B]:
         if requested == "auto":

@@ -1,17 +1,42 @@
 """Fallbacks are never silent: each cause is logged once, and kept for the report."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 
 _logger = logging.getLogger("thyme")
 _recorded: list[str] = []
-_recent: dict[str, None] = {}  # an ordered set
+
+
+class Journal:
+    """What happened in one run. Each run has its own, so another model or card neither adds to it nor clears it."""
+
+    def __init__(self) -> None:
+        self.notices: dict[str, None] = {}  # an ordered set
+        self.decisions: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # by operation
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """For this thread."""
+        token = current_journal.set(self)
+        try:
+            yield
+        finally:
+            current_journal.reset(token)
+
+
+current_journal: ContextVar[Journal | None] = ContextVar("thyme_journal", default=None)
 
 
 @torch.compiler.assume_constant_result  # under torch.compile it runs while tracing, and breaks no graph
 def notice(message: str) -> None:
-    _recent[message] = None
+    if journal := current_journal.get():
+        journal.notices[message] = None
     if message not in _recorded:
         _recorded.append(message)
         _logger.warning("Thyme: %s", message)
@@ -23,12 +48,3 @@ def summary(failure: BaseException) -> str:
 
 def recorded() -> list[str]:
     return list(_recorded)
-
-
-def recent() -> list[str]:
-    """What has happened since `forget_recent`, whether or not it was logged before."""
-    return list(_recent)
-
-
-def forget_recent() -> None:
-    _recent.clear()

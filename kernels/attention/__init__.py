@@ -21,13 +21,14 @@ from .sage import SageAttention, SageHipAttention, SageTritonAttention
 from .thyme import THYME_BACKENDS
 from .trial_spec import AttentionTrialSpec
 
+EXACT = ExactAttention()
 BACKENDS: tuple[AttentionBackend, ...] = (
     *THYME_BACKENDS,
     SageAttention(),
     SageTritonAttention(),
     SageHipAttention(),
     KitchenAttention(),
-    ExactAttention(),
+    EXACT,
     ReferenceAttention(),
 )
 dispatcher = Dispatcher("attention", BACKENDS, AttentionTrialSpec.of)

@@ -16,9 +16,10 @@ class NormRope(NamedTuple):
     # float32 [batch, tokens]: each token's mean square over all heads, for an x that holds only some of them
     mean_square: Tensor | None = None
 
-    def at(self, tokens: slice) -> "NormRope":
-        """For some of the tokens. It must have no `mean_square` yet."""
-        return self if self.rope is None else NormRope(self.weight, self.eps, self.rope[:, tokens], self.split_half)
+    def at(self, tokens: slice | Tensor) -> "NormRope":
+        """For some of the tokens."""
+        rope, mean_square = (None if x is None else x[:, tokens] for x in (self.rope, self.mean_square))
+        return NormRope(self.weight, self.eps, rope, self.split_half, mean_square)
 
     def apply(self, x: Tensor) -> Tensor:
         """The unfused steps, in plain PyTorch."""

@@ -1,7 +1,9 @@
 """How much of a sequence is worked on at once. No choice here changes a result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ...kernels.tensors import ceil_div
@@ -14,7 +16,7 @@ MOST_ROWS = 16384  # larger chunks are no faster
 OUTER_ROWS = 4096  # for the embedding and the head
 CROSS_ROWS = 6144  # for cross-attention
 
-# What a chunk's tensors may take while K and V are held: a share of the stream's size, and at least so many bytes.
+# What a chunk's tensors may take while K and V are held: a share of the residual's size, and at least so many bytes.
 _WORKSPACES = {"balanced": (0.8, 128 * MIB), "lowest": (0.3, 48 * MIB)}
 MEMORY_MODES = tuple(_WORKSPACES)
 
@@ -24,29 +26,29 @@ class ChunkPlanner:
     memory: str
     free_bytes: int  # on the card, as sampling began
 
-    def beside_keys(self, stream: Tensor) -> int:
-        """The bytes for a chunk, while one sequence's 8-bit K and V, about as large as its stream, are held."""
+    def beside_keys(self, residual: Tensor) -> int:
+        """The bytes for a chunk, while one sequence's 8-bit K and V, about as large as its residual, are held."""
         share, least = _WORKSPACES[self.memory]
-        size = stream.numel() * stream.element_size()
+        size = residual.numel() * residual.element_size()
         affordable = max((self.free_bytes - 2 * size) // 2, _WORKSPACES["lowest"][1])
         return min(max(int(share * size), least), affordable)
 
-    def needs_frugality(self, stream: Tensor) -> bool:
+    def needs_frugality(self, residual: Tensor) -> bool:
         """Whether `lowest` rules out holding 16-bit Q, K and V. It does not where they fit its least workspace."""
-        return self.memory == "lowest" and 3 * stream.numel() * stream.element_size() > _WORKSPACES["lowest"][1]
+        return self.memory == "lowest" and 3 * residual.numel() * residual.element_size() > _WORKSPACES["lowest"][1]
 
     def chunks_beside_keys(
-        self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], step: int = KEY_BLOCK, early: int = 0
+        self, residual: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], step: int = KEY_BLOCK, early: int = 0
     ) -> list[slice]:
-        return fastest_split(stream, _rows(self.beside_keys(stream), row_bytes), tilings, step, early)
+        return fastest_split(residual, _rows(self.beside_keys(residual), row_bytes), tilings, step, early)
 
-    def chunks(self, stream: Tensor, row_bytes: int, tilings: tuple[Tiling, ...]) -> list[slice]:
+    def chunks(self, residual: Tensor, row_bytes: int, tilings: tuple[Tiling, ...]) -> list[slice]:
         """For a pass that holds no K and V, and so has their memory too."""
-        workspace = self.beside_keys(stream) + stream.numel() * stream.element_size()
-        return fastest_split(stream, _rows(workspace, row_bytes), tilings)
+        workspace = self.beside_keys(residual) + residual.numel() * residual.element_size()
+        return fastest_split(residual, _rows(workspace, row_bytes), tilings)
 
-    def head_groups(self, stream: Tensor, heads: int, head_bytes: int) -> list[slice]:
-        most = max(2 * self.beside_keys(stream) // head_bytes, 1)
+    def head_groups(self, residual: Tensor, heads: int, head_bytes: int) -> list[slice]:
+        most = max(2 * self.beside_keys(residual) // head_bytes, 1)
         return split(heads, ceil_div(heads, ceil_div(heads, most)))
 
 
@@ -55,14 +57,21 @@ def split(count: int, size: int, early: int = 0) -> list[slice]:
     return [slice(max(start, 0), min(start + size, count)) for start in range(-early, count, size)]
 
 
+def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    out = rows.new_empty(len(rows), width, dtype=dtype)
+    for part in split(len(rows), OUTER_ROWS):
+        out[part] = function(rows[part])
+    return out
+
+
 def fastest_split(
-    stream: Tensor, most: int, tilings: tuple[Tiling, ...], step: int = KEY_BLOCK, early: int = 0
+    residual: Tensor, most: int, tilings: tuple[Tiling, ...], step: int = KEY_BLOCK, early: int = 0
 ) -> list[slice]:
     """Parts that end on multiples of `step`, for a sequence that starts `early` tokens past one."""
-    tokens = stream.shape[0]
+    tokens = residual.shape[0]
     if tokens <= most:
         return [slice(0, tokens)]
-    return split(tokens, best_size(stream.device, tokens + early, most, step, tilings), early)
+    return split(tokens, best_size(residual.device, tokens + early, most, step, tilings), early)
 
 
 def _rows(workspace: int, row_bytes: int) -> int:

@@ -1,7 +1,6 @@
 """The streamed MLP: its wide activations exist a chunk at a time."""
 
 from ...kernels.linear.operands import CalledWeight, Rows
-from ..hosts.comfy.lease import Group
 from ..settings import Module
 from . import waves
 from .context import BlockContext
@@ -9,23 +8,23 @@ from .sublayer import Sublayer
 
 
 class Mlp:
-    def __init__(self, module: Module, up: Module, activation: str, down: Module, run: BlockContext) -> None:
-        self.run, self.group, self.activation = run, Group(module), activation
-        self.up, self.down = run.layer(up), run.layer(down)
+    def __init__(self, module: Module, up: Module, activation: str, down: Module, context: BlockContext) -> None:
+        self.module, self.activation, self.context = module, activation, context
+        self.lease, self.up, self.down = context.host.lessor(module), context.host.layer(up), context.host.layer(down)
         self.widths = (up.in_features, up.out_features, down.in_features)
         self.tilings = (waves.of_linear(up), waves.of_linear(down))
 
-    def stream(self, branches: list[Sublayer]) -> None:
-        run, like = self.run, branches[0].source
+    def stream(self, sublayers: list[Sublayer]) -> None:
+        context, like = self.context, sublayers[0].source
         width, wide, activated = self.widths
-        with run.hold(self.group, like) as held:
-            up, down = held.linear(self.up), held.linear(self.down)
+        with self.lease(like) as lease:
+            up, down = lease.linear(self.up), lease.linear(self.down)
             activated_bytes = 2 * like.element_size() if isinstance(down, CalledWeight) else 1
             row_bytes = width + wide * like.element_size() + activated * activated_bytes
-            if watch := run.watch(like):
-                rows = branches[0].read(watch.tokens(len(like)))
-                watch.linear(rows, up)
-                watch.linear(Rows(run.project(rows, up), self.activation), down)
-            for branch in branches:
-                for part in run.budget.chunks(branch.source, row_bytes, self.tilings):
-                    branch.write(part, Rows(run.project(branch.read(part), up), self.activation), down, run)
+            if sampler := context.sampler(like):
+                rows = sublayers[0].read(sampler.tokens(len(like)).index)
+                sampler.linear(rows, up)
+                sampler.linear(Rows(context.project(rows, up), self.activation), down)
+            for each in sublayers:
+                for part in context.config.chunks.chunks(each.source, row_bytes, self.tilings):
+                    each.write(part, Rows(context.project(each.read(part), up), self.activation), down, context)

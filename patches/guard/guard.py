@@ -3,14 +3,12 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-
-import torch
+from dataclasses import dataclass, field
 
 from ...kernels.linear.exact import rotation
 from ...kernels.notices import notice
-from ..blocks.context import BlockContext
-from ..settings import ATTENTION, LINEARS, Settings
+from ..blocks.context import BlockContext, Config
+from ..settings import ATTENTION, LINEARS
 from .sampler import ErrorSampler, ErrorSamples
 
 _WATCHES, _LEAST_GAP = 3, 3  # watched steps in a run, and the fewest steps from one to the next
@@ -26,38 +24,36 @@ class Finding:
 
 
 class Guard:
-    def __init__(self, run: BlockContext, settings: Settings, device: torch.device) -> None:
-        self.run, self.device = run, device
-        self.budgets = {kind: settings.budget(kind) for kind in (ATTENTION, LINEARS)}
-        self.blocks: dict[str, BlockContext] = {}
-        self.restart()
+    """One run's, so nothing that it decides reaches the next."""
 
-    def restart(self) -> None:
-        """Nothing that it decided in one run reaches the next."""
-        self.findings: dict[tuple[str, str], Finding] = {}
-        self.readings: ErrorSamples | None = None
+    def __init__(self, config: Config, contexts: dict[str, BlockContext]) -> None:
+        self.config, self.contexts = config, contexts
+        self.budgets = {kind: config.settings.budget(kind) for kind in (ATTENTION, LINEARS)}
+        self.findings: dict[str, dict[str, Finding]] = {ATTENTION: {}, LINEARS: {}}
+        self.samples: ErrorSamples | None = None
         self._watched_stages: set[int] = set()
         self._watching, self._turn = False, 0
-        self.due = 0  # how many more forwards may be watched to get the next readings
-        for run in self.blocks.values():
-            vars(run).update(vars(self.run))
+        self.due = 0  # how many more forwards may be watched to get the next samples
 
-    def run_of(self, block: str) -> BlockContext:
-        """Each block has a run of its own, so that it can be moved alone."""
-        if block not in self.blocks:
-            self.blocks[block] = replace(self.run)
-            self._post_watch(block)
-        return self.blocks[block]
+    def context_of(self, block: str) -> BlockContext:
+        context = self.contexts.setdefault(block, BlockContext(self.config))
+        context.posted_sampler = None
+        if self._watching and self.samples is not None:
+            linears = context.linear_backend if self.budgets[LINEARS] and context.linear_backend != "exact" else None
+            context.posted_sampler = ErrorSampler(
+                self.samples, block, bool(self.budgets[ATTENTION]), linears, self._turn
+            )
+        return context
 
     @property
     def tells_blocks_apart(self) -> bool:
-        return self._watching or any(finding.moves for finding in self.findings.values())
+        return self._watching or any(each.moves for kind in self.findings.values() for each in kind.values())
 
     def begin_step(self, step: int, steps: int) -> None:
         stage = step // max(_LEAST_GAP, math.ceil(steps / _WATCHES))
         if stage not in self._watched_stages and any(self.budgets.values()):
             self._watched_stages.add(stage)
-            self.due = _TRIES if self.findings else 1
+            self.due = _TRIES if any(self.findings.values()) else 1
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
@@ -65,24 +61,24 @@ class Guard:
         if not self.due:
             yield
             return
-        if self.readings is None:
-            self.readings = ErrorSamples(self.device)
-            rotation(self.device, self.run.dtype)  # kept from here on, so it too is made before the forward
+        if self.samples is None:
+            self.samples = ErrorSamples(self.config.device)
+            rotation(self.config.device, self.config.dtype)  # kept from here on, so it too is made before the forward
         self._watch(True)
         try:
             yield
         finally:
             self._watch(False)
-            self.due = 0 if self.readings.subjects else self.due - 1
-            self._turn += bool(self.readings.subjects)
+            self.due = 0 if self.samples.subjects else self.due - 1
+            self._turn += bool(self.samples.subjects)
 
     def end_step(self) -> None:
         """Waits for the card, if there is anything to read."""
-        for (block, kind), error in (self.readings.take_errors() if self.readings else {}).items():
-            finding = self.findings.setdefault((block, kind), Finding(error))
+        for (block, kind), error in (self.samples.take_errors() if self.samples else {}).items():
+            finding = self.findings[kind].setdefault(block, Finding(error))
             finding.worst = max(finding.worst, error)
             if error > self.budgets[kind]:
-                finding.moves.append(_move(self.blocks[block], kind))
+                finding.moves.append(_move(self.contexts[block], kind))
                 notice(
                     f"{block}: the guard moved its {kind} to {finding.moves[-1]}, as an error of {error:.3f} is over "
                     f"the budget of {self.budgets[kind]:g}"
@@ -92,25 +88,16 @@ class Guard:
 
     def _watch(self, watching: bool) -> None:
         self._watching = watching
-        for block in self.blocks:
-            self._post_watch(block)
-
-    def _post_watch(self, block: str) -> None:
-        run = self.blocks[block]
-        run.posted_watch = None
-        if self._watching and self.readings is not None:
-            linear_backend = run.linear_backend if self.budgets[LINEARS] and run.linear_backend != "exact" else None
-            run.posted_watch = ErrorSampler(
-                self.readings, block, bool(self.budgets[ATTENTION]), linear_backend, self._turn
-            )
+        for block in self.contexts:
+            self.context_of(block)
 
 
-def _move(run: BlockContext, kind: str) -> str:
+def _move(context: BlockContext, kind: str) -> str:
     if kind == LINEARS:
-        run.linear_backend = "exact"
-    elif run.precision == "fast":
-        run.precision = "accurate"
+        context.linear_backend = "exact"
+    elif context.precision == "fast":
+        context.precision = "accurate"
         return "accurate"
     else:
-        run.attention_backend = "exact"
+        context.attention_backend = "exact"
     return "exact"

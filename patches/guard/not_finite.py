@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models import module_names
 from ..settings import Module
-from ..weights.lora import patches_on
 
 _UPSTREAM = "Check the latent, the prompt's encoder, and other packs' patches."
 
@@ -27,9 +25,9 @@ def is_finite(x: object) -> bool:
     return (wide - wide).sum().item() == 0  # isfinite and all would be two more sets of kernels for a card to load
 
 
-def stop(network: Module, blocks: list[Module], dtype: torch.dtype, compiled: bool, step: Callable[[], object]) -> None:
+def stop(blocks: dict[str, Module], dtype: torch.dtype, compiled: bool, step: Callable[[], object]) -> None:
     """Raises NotFiniteError, which says where `step` goes wrong."""
-    names = module_names(network)
+    names = {block: name for name, block in blocks.items()}
     received: dict[Module, bool] = {}
 
     def before(block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -42,7 +40,7 @@ def stop(network: Module, blocks: list[Module], dtype: torch.dtype, compiled: bo
     with contextlib.ExitStack() as watching:
         if compiled:
             watching.enter_context(torch.compiler.set_stance("force_eager"))
-        for block in blocks:
+        for block in names:
             watching.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
             watching.enter_context(block.register_forward_hook(after))
         try:
@@ -60,9 +58,10 @@ def _origin(dtype: torch.dtype, block: Module, name: str, received: bool) -> str
     for key, value in block.state_dict().items():
         if not (key.endswith(".codes") or is_finite(value)):  # WanVideoWrapper carries our codes as floats
             return f"It is in the checkpoint's own {name}.{key}. Download the file again."
-    for patches in patches_on(block):
-        if (branch := patches.side_branch) and not (is_finite(branch.up) and is_finite(branch.down.scales)):
-            return f"It is in a LoRA on {patches.key}. Remove LoRAs one at a time."
+    for function in (function for part in block.modules() for function in getattr(part, "weight_function", ())):
+        branch = getattr(function, "side_branch", None)
+        if branch and not (is_finite(branch.up) and is_finite(branch.down.scales)):
+            return f"It is in a LoRA on {function.key}. Remove LoRAs one at a time."
     cure = "Load the model in BF16, since FP16 overflows. If it stays, set" if dtype == torch.half else "Set"
     return (
         f"It was made in {name}, from finite inputs and weights, so Thyme's kernels may be at fault. "

@@ -1,6 +1,8 @@
-"""Compares a few of a block's tokens with exact arithmetic, in a forward that the guard watches."""
+"""Compares a few of a block's tokens with exact arithmetic, in a forward that the guard samples."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +15,7 @@ from ...kernels.linear.operands import Int8Weight, Rows, Weight
 from ..settings import ATTENTION, LINEARS
 
 _TOKENS, _OUTPUTS = 16, 256
-_MOST_READINGS = 8192
+_MOST_SAMPLES = 8192
 
 
 class ErrorSamples:
@@ -23,7 +25,8 @@ class ErrorSamples:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._norms = torch.empty(_MOST_READINGS, 2, device=device)
+        self.device = device
+        self._norms = torch.empty(_MOST_SAMPLES, 2, device=device)
         self.subjects: list[tuple[str, str]] = []  # a block, and ATTENTION or LINEARS
         self.most_bytes = 0
         self._gauged_block: str | None = None
@@ -36,7 +39,7 @@ class ErrorSamples:
             self.most_bytes = max(self.most_bytes, counters["allocated_bytes"]["all"]["current"])
 
     def add(self, block: str, kind: str, found: Tensor, expected: Tensor) -> None:
-        if len(self.subjects) < _MOST_READINGS:
+        if len(self.subjects) < _MOST_SAMPLES:
             for x, norm in zip((found - expected, expected), self._norms[len(self.subjects)], strict=True):
                 torch.linalg.vector_norm(x, dtype=torch.float32, out=norm)
             self.subjects.append((block, kind))
@@ -60,36 +63,46 @@ def _error(norms: list[list[float]], pooled: bool) -> float:
 
 
 @dataclass(frozen=True)
+class SampledTokens:
+    sampler: "ErrorSampler"
+    positions: Sequence[int]  # ascending
+    index: Tensor  # the same, on the card
+
+    def within(self, part: slice) -> tuple[slice, Tensor]:
+        """Which of them lie in this part of the sequence, and where in it."""
+        among = slice(bisect_left(self.positions, part.start), bisect_left(self.positions, part.stop))
+        return among, self.index[among] - part.start
+
+
+@dataclass(frozen=True)
 class ErrorSampler:
     """One block's. The tokens depend on the length alone, so no choice of chunks changes what the guard decides."""
 
-    readings: ErrorSamples
+    samples: ErrorSamples
     block: str
     checks_attention: bool
     linear_backend: str | None  # None where the linears go unchecked
-    turn: int  # how many of the run's forwards were watched before
+    turn: int  # how many of the run's forwards were sampled before
 
-    def tokens(self, count: int) -> slice:
-        return sample_positions(count, _TOKENS)
-
-    def among(self, chunk: Tensor, part: slice, count: int) -> Tensor:
-        """A copy of the sampled tokens that fall in `part` of the sequence, which `chunk` holds."""
-        tokens = self.tokens(count)
-        return chunk[(tokens.start - part.start) % tokens.step :: tokens.step].clone()
+    def tokens(self, count: int) -> SampledTokens:
+        positions = range(count)[sample_positions(count, _TOKENS)]
+        return SampledTokens(
+            self, positions, torch.arange(positions.start, count, positions.step, device=self.samples.device)
+        )
 
     def linear(self, rows: Rows, *weights: Weight) -> None:
         """Linears that read the same rows share most of their error, so they take turns."""
         weight = weights[self.turn % len(weights)]
-        if self.linear_backend is not None and isinstance(weight, Int8Weight):
+        if self.linear_backend is not None and isinstance(weight, Int8Weight) and len(rows.x):
             some = weight.outputs(0, _OUTPUTS)
             found = linear.apply(rows, some, backend=self.linear_backend)
-            self.readings.add(self.block, LINEARS, found, linear.EXACT.multiply(rows, some, None, None))
+            self.samples.add(self.block, LINEARS, found, linear.EXACT.multiply(rows, some, None, None))
 
     def attention(self, found: Tensor, exact: ExactRows) -> None:
-        self.readings.add(self.block, ATTENTION, found, exact.result())
+        self.samples.add(self.block, ATTENTION, found, exact.result())
 
-    def whole_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, found: Tensor) -> None:
+    def whole_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, found: Tensor) -> None:
         """`q` and `found` hold only the sampled tokens. All are one sequence's."""
-        exact = ExactRows(q, scale)
+        exact = ExactRows(q, q.shape[2] ** -0.5 if scale is None else scale)
         exact.add(k, v)
         self.attention(found, exact)

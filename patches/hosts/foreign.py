@@ -1,28 +1,31 @@
 """Tells the host's own code from what another pack has put in its place."""
 
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..blocks.host import Host
 from ..settings import Module
+
+Watch = Callable[[], str | None]  # names a pack that has patched what it watches
 
 
 class Ours:
     """Marks a callable that Thyme puts on a module."""
 
 
-def is_replaced(module: Module, method: str = "forward") -> bool:
-    """Whether another pack has replaced the method, on the module or on its class."""
-    function = getattr(module, method)
-    if isinstance(function, Ours):
-        return False
-    bound_to_module = getattr(function, "__self__", None) is module
-    return not (bound_to_module and function.__module__.startswith(("comfy.", "torch.nn.")))
+def watch(host: Host, called: Sequence[Module] = (), methods: Sequence[tuple[Module, str]] = ()) -> Watch:
+    def is_hosts(module: Module, method: str) -> bool:
+        function = getattr(module, method)
+        bound = getattr(function, "__self__", None) is module
+        return isinstance(function, Ours) or (bound and function.__module__.startswith(host.packages))
 
+    def patched_by() -> str | None:
+        if not torch.compiler.is_compiling():  # traced code has what was found just before its forward
+            hooked = any(each._forward_hooks or each._forward_pre_hooks for each in called)
+            found[0] = "another pack" if hooked or not all(is_hosts(*each) for each in every) else None
+        return found[0]
 
-def is_patched(module: Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or is_replaced(module)
-
-
-def chooses_sparse_attention(module: Module) -> bool:
-    """Newer checkpoints name their attention. Dense INT8 is ours to replace; anything else changes the picture."""
-    choice = getattr(module, "comfy_attention", None)
-    if choice is None or choice.function is None:
-        return False
-    return getattr(choice, "method", None) != "comfy_kitchen_int8"
+    found: list[str | None] = [None]
+    every = [*methods, *((each, "forward") for each in called)]
+    return patched_by

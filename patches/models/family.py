@@ -8,36 +8,50 @@ from typing import Any
 from torch import Tensor
 
 from ..blocks.context import BlockContext
-from ..replacement import Replacement
 from ..settings import Module
+from .replacement import Replacement
 
-Noise = Callable[..., Tensor]  # gives a random tensor of a shape, on the run's device and in its dtype
+Noise = Callable[..., Tensor]  # gives a random float32 tensor of a shape
 
 
 class Family(ABC):
     network: type[Module]
     linears: str  # a regular expression for the names of the layers that run in INT8
-    loop_methods: tuple[str, ...]  # the network's methods that pass the stream from block to block
-    fused_blocks: tuple[type[Module], ...]
+    loop_methods: tuple[str, ...] = ()  # the network's methods that pass the residual from block to block
 
-    def quantizes(self, layer: str) -> bool:
-        return re.fullmatch(self.linears, layer) is not None
-
-    def caches_keys(self, network: Module) -> bool:
-        """Whether it keeps K and V from one forward to the next."""
-        return False
+    def layers(self, network: Module) -> list[str]:
+        return [name for name in linear_names(network) if re.fullmatch(self.linears, name)]
 
     def blocks(self, network: Module) -> list[Module]:
-        return list(network.blocks)
+        return [uncompiled(block) for block in (*network.blocks, *getattr(network, "vace_blocks", ()))]
 
     @abstractmethod
-    def block_forwards(self, network: Module, block: Module, run: BlockContext) -> list[Replacement]:
-        """Ours for the block, its self-attention and its MLP, as far as the run's patches and their types allow."""
+    def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:
+        """Ours for the block, its self-attention and its MLP, as far as the settings and their types allow."""
 
     @abstractmethod
-    def outer_forwards(self, network: Module, run: BlockContext) -> list[Replacement]:
+    def outer_forwards(self, network: Module, context: BlockContext) -> list[Replacement]:
         """Ours for what lies around the blocks."""
 
     @abstractmethod
-    def specimen(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
-        """A tiny block like this one, made with `operations`, `device` and `dtype`, and arguments for it."""
+    def tiny_block(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
+        """For the parity check: a block like this one, of the `factory`'s layers, and arguments for it."""
+
+    def tiny_outer_forwards(
+        self, network: Module, noise: Noise, context: BlockContext
+    ) -> list[tuple[Replacement, dict[str, Any]]]:
+        """Likewise, for any outer forward that does more than call the host's on slices."""
+        return []
+
+
+def uncompiled(module: Module) -> Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def module_names(network: Module) -> dict[Module, str]:
+    """As the checkpoint has them, whether or not a part is compiled."""
+    return {part: name.replace("._orig_mod", "") for name, part in uncompiled(network).named_modules()}
+
+
+def linear_names(network: Module) -> list[str]:
+    return [name for part, name in module_names(network).items() if hasattr(part, "in_features")]

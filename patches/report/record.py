@@ -2,13 +2,15 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
 
-from ...kernels import attention, linear, notices
 from ...kernels.dispatch import Decisions
-from ..guard.guard import Finding, Guard
+from ..guard.guard import Finding
+from ..models.replacement import BLOCK, LINEAR
+from ..plan import Choice, Plan
 from ..settings import Module, Patcher, settings_of
 
 
@@ -18,21 +20,28 @@ class Memory:
 
     held_before: int
     peak_before: int
-    peak_after: int
-    sampled: int  # the most that the guard saw inside a block; 0 if it watched none
+    peak_after: int = 0
+    sampled: int = 0  # the most that the guard saw inside a block; 0 if it sampled none
+
+    @classmethod
+    def before(cls, device: torch.device) -> "Memory | None":
+        counted = device.type == "cuda"
+        return cls(torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)) if counted else None
+
+    def after(self, device: torch.device, sampled: int) -> "Memory":
+        return Memory(self.held_before, self.peak_before, torch.cuda.max_memory_allocated(device), sampled)
 
 
 @dataclass(frozen=True)
 class Record:
-    attention: Decisions
-    linear: Decisions
+    decisions: dict[str, Decisions]  # by operation
     blocks: Counter[str]
     layers: Counter[str]
     weight_patches: Counter[str]
     fallbacks: list[str]
     memory: Memory | None  # None where PyTorch counts none
     compiled: bool
-    findings: dict[tuple[str, str], Finding]
+    findings: dict[str, dict[str, Finding]]  # by kind and block
 
 
 _records: "weakref.WeakKeyDictionary[Patcher | Module, Record]" = weakref.WeakKeyDictionary()
@@ -55,39 +64,23 @@ def keep_for_clones(model: Patcher, record: Record) -> None:
         model = model.parent
 
 
-class Recorder:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        notices.forget_recent()
-        self.before = self._held_and_peak()
+def count_blocks(plan: Plan, fell_back: Container[Choice]) -> Counter[str]:
+    """A block counts at the lowest level that any of its calls took. The keys are worded to follow a number."""
+    unfused = f"on {plan.config.host.name}'s forward, with {{}} streamed"
+    levels = plan.levels(fell_back).values()
+    return Counter("fused" if each == [BLOCK] else unfused.format(" and ".join(each) or "nothing") for each in levels)
 
-    def watch_backends(self) -> None:
-        """Only once our forwards are in place: checking them and placing LoRAs call kernels too."""
-        attention.dispatcher.forget_recent()
-        linear.dispatcher.forget_recent()
 
-    def record(
-        self,
-        guard: Guard | None = None,
-        blocks: Counter[str] | None = None,
-        layers: Counter[str] | None = None,
-        weight_patches: Counter[str] | None = None,
-        compiled: bool = False,
-    ) -> Record:
-        after, sampled = self._held_and_peak(), guard.readings.most_bytes if guard and guard.readings else 0
-        return Record(
-            attention.dispatcher.recent(),
-            linear.dispatcher.recent(),
-            Counter(blocks),
-            Counter(layers),
-            Counter(weight_patches),
-            notices.recent(),
-            Memory(*self.before, after[1], sampled) if self.before and after else None,
-            compiled,
-            {} if guard is None else guard.findings,
-        )
-
-    def _held_and_peak(self) -> tuple[int, int] | None:
-        if self.device.type != "cuda":
-            return None
-        return torch.cuda.memory_allocated(self.device), torch.cuda.max_memory_allocated(self.device)
+def count_layers(plan: Plan, fell_back: Container[Choice]) -> Counter[str]:
+    linears, host = plan.config.settings.linears, plan.config.host
+    theirs = {
+        each.replacement.module for each in plan.choices if each.replacement.level == LINEAR and each in fell_back
+    }
+    return Counter(
+        "exact, by keep_exact"
+        if linears and name in linears.exact
+        else "with INT8 weights, on a forward that is not Thyme's"
+        if layer in theirs
+        else host.why_not_int8(layer) or "INT8"
+        for name, layer in plan.layers.items()
+    )

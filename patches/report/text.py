@@ -15,8 +15,7 @@ from ...kernels.cards import Card, card_of
 from ...kernels.dispatch import Decisions, Dispatcher
 from ...kernels.privacy import without_folders
 from ...kernels.versions import versions
-from ..guard.guard import Finding
-from ..hosts import wan_wrapper as wrapper
+from ..hosts import wan_wrapper
 from ..settings import ATTENTION, KEY, LINEARS, Patcher, Settings, settings_of
 from .record import Memory, Record, last_run
 
@@ -41,19 +40,14 @@ def report_on(model: Patcher) -> str:
 def error_plot(model: Patcher) -> list[dict[str, Any]]:
     """For each of attention and linears that the guard watched: its budget, and each block's worst error."""
     record, plots = last_run(model), []
-    for kind in (ATTENTION, LINEARS) if record else ():
-        findings = _watched(kind, record)
+    for kind, findings in record.findings.items() if record else ():
         blocks = [{"name": name, "error": each.worst, "moves": each.moves} for name, each in findings.items()]
         plots.append({"kind": kind, "budget": settings_of(model).budget(kind), "blocks": blocks})
     return [plot for plot in plots if plot["blocks"]]
 
 
-def _watched(kind: str, record: Record | None) -> dict[str, Finding]:
-    return {block: each for (block, watched), each in (record.findings if record else {}).items() if watched == kind}
-
-
 def _guard(kind: str, record: Record, settings: Settings) -> list[str]:
-    findings = _watched(kind, record)
+    findings = record.findings[kind]
     if not findings:
         return [f"{kind}: {'nothing in 8 bits was watched' if settings.budget(kind) else 'off'}"]
     worst = max(findings, key=lambda block: findings[block].worst)
@@ -70,8 +64,10 @@ def _findings(record: Record, settings: Settings) -> dict[str, list[str]]:
         "Weights with LoRAs or other patches": _counted(record.weight_patches),
         "Guard": [line for kind in (ATTENTION, LINEARS) for line in _guard(kind, record, settings)],
         "Fallbacks": (record.fallbacks + [_COMPILED] * record.compiled) or ["none"],
-        "Attention backend": _backends(attention.dispatcher, settings.attention_backend, record.attention),
-        "Linear backend": _backends(linear.dispatcher, settings.linear_backend, record.linear),
+        "Attention backend": _backends(
+            attention.dispatcher, settings.attention_backend, record.decisions.get("attention", {})
+        ),
+        "Linear backend": _backends(linear.dispatcher, settings.linear_backend, record.decisions.get("linear", {})),
         "Peak memory": [] if record.memory is None else _memory(record.memory),
     }
 
@@ -79,7 +75,7 @@ def _findings(record: Record, settings: Settings) -> dict[str, list[str]]:
 def _model(model: Patcher) -> list[str]:
     settings = settings_of(model)
     precision = "off" if settings.precision is None else f"{settings.precision}, memory {settings.memory}"
-    if wrapper.owns(model):
+    if wan_wrapper.owns(model):
         about = f"WanVideoWrapper's model in {_short(model.model['base_dtype'])}"
     else:
         vram = "dynamic" if model.is_dynamic() else "classic"

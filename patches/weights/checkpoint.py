@@ -17,10 +17,12 @@ import torch
 from torch import Tensor
 
 from ..hosts import trials
+from ..hosts.comfy import convert
 from ..hosts.comfy.formats import is_convrot, why_unconvertible
-from ..models import family_of, linear_names
+from ..models import family_of
 from ..settings import NETWORK, Module, Patcher, settings_of
-from . import convert, tensor_file
+from . import tensor_file
+from .convert import with_progress
 
 State = dict[str, Tensor]
 
@@ -46,7 +48,7 @@ def save_int8(model: Patcher, filename_prefix: str) -> str:
     output = folder_paths.get_output_directory()
     folder, stem, first, subfolder, _ = folder_paths.get_save_image_path(filename_prefix, output)
     names = (Path(folder, f"{stem}_{number:05}_.safetensors") for number in itertools.count(first))
-    tensors = _with_progress(itertools.chain(copied.items(), _converted(model, sources)), len(plan))
+    tensors = itertools.chain(with_progress(copied.items()), _converted(model, sources))
     path = tensor_file.write_new(names, plan, tensors, metadata)
 
     patched = len(set(model.patches).union(*model.hook_patches.values()))
@@ -69,7 +71,7 @@ def _layers_to_convert(model: Patcher) -> tuple[dict[str, Module], int]:
         raise ValueError(f"Thyme saves Wan and MiniMax H3, and this model is {type(model.model).__name__}.")
     linears = settings_of(model).linears
     sources, causes = {}, []
-    for name in filter(family.quantizes, linear_names(network)):
+    for name in family.layers(network):
         source = model.get_model_object(NETWORK + name)
         if linears is not None and name in linears.exact:
             causes.append("keep_exact names them")
@@ -108,14 +110,5 @@ def _entries(name: str, codes: Tensor, scales: Tensor) -> State:
 
 
 def _converted(model: Patcher, sources: dict[str, Module]) -> Iterator[tuple[str, Tensor]]:
-    for name, source in sources.items():
-        weight = convert.int8_layer_unkept(model, NETWORK + name, source).weight
-        yield from _entries(name, weight._qdata, weight._params.scale).items()
-
-
-def _with_progress(tensors: Iterator[tuple[str, Tensor]], count: int) -> Iterator[tuple[str, Tensor]]:
-    progress = comfy.utils.ProgressBar(count)
-    for item in tensors:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        yield item
-        progress.update(1)
+    for name, source in with_progress(sources.items()):
+        yield from _entries(name, *convert.int8_weight(model, NETWORK + name, source)).items()

@@ -1,5 +1,6 @@
 """LoRAs and other weight patches on an INT8 layer. None of them is ever rounded into the codes."""
 
+from collections import Counter
 from typing import Any
 
 import comfy.lora
@@ -11,7 +12,7 @@ from torch import Tensor
 from ...kernels import linear
 from ...kernels.linear.operands import LowRank
 from ...kernels.notices import notice
-from ..settings import Module
+from ..settings import NETWORK, Module, Patcher, settings_of
 
 Patch = tuple[Any, ...]  # the host's (strength, adapter, the weight's own strength, offset, function)
 
@@ -57,6 +58,22 @@ class WeightPatches:
 def patches_on(network: Module) -> list[WeightPatches]:
     functions = (function for module in network.modules() for function in vars(module).get("weight_function", ()))
     return [function for function in functions if isinstance(function, WeightPatches)]
+
+
+def how_applied(model: Patcher, weight_patches: list[WeightPatches]) -> Counter[str]:
+    """Counts the weights that have LoRAs or other patches, by how these took effect."""
+    scheduled = {key for patches in model.hook_patches.values() for key in patches}
+    linears = settings_of(model).linears
+    exact = {f"{NETWORK}{name}.weight" for name in linears.exact} if linears else set()
+    means = dict.fromkeys(sorted({*model.patches, *scheduled}), "applied by ComfyUI, outside Thyme's INT8 layers")
+    for patches in weight_patches:
+        if not patches.patches:
+            means[patches.key] = "scheduled, and off at the end" if patches.key in scheduled else "at strength 0"
+        elif patches.is_low_rank() and patches.key not in exact:
+            means[patches.key] = "as a 16-bit side branch beside the INT8 weight"
+        else:
+            means[patches.key] = "added to the dequantised weight, in 16 bits"
+    return Counter(means.values())
 
 
 def side_branch_bytes(patches: list[Patch]) -> int:

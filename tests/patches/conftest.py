@@ -15,12 +15,6 @@ from harness.measure import GPU
 from harness.wiring import Wiring
 
 FLOAT32_LAYERS = re.compile(r"patch_|time_embedder|inv_freq|(video|audio)_out")
-FORWARDS = {
-    "block": [("models.wan", "BlockForward"), ("models.h3", "BlockForward")],
-    "attention": [("models.wan", "AttentionForward"), ("models.h3", "AttentionForward")],
-    "mlp": [("replacement", "MlpForward")],
-    "linear": [("replacement", "LinearForward")],
-}
 
 
 class Thyme(Wiring):
@@ -158,24 +152,17 @@ def host_keeps_the_files_tensors(host, monkeypatch):
 @pytest.fixture
 def ran(host, monkeypatch):
     """How often each level of our forwards has run in the latest sampling run."""
-    counts = collections.Counter()
+    counts, comfy = collections.Counter(), host.module("patches.hosts.comfy.host").Comfy
 
-    def counted(level, function):
-        def call(*args, **kwargs):
-            counts[level] += 1
-            return function(*args, **kwargs)
+    def run(self, forward, *args, run=comfy.run):
+        counts.update([forward.level.lower()] * (forward.level != "outer"))
+        return run(self, forward, *args)
 
-        return call
-
-    for level, owners in FORWARDS.items():
-        for module, name in owners:
-            owner = getattr(host.module(f"patches.{module}"), name)
-            monkeypatch.setattr(owner, "forward", counted(level, owner.forward))
-    attention = host.module("kernels.attention")
-    monkeypatch.setattr(attention, "attend", counted("override", attention.attend))
-    installation = host.module("patches.hosts.comfy.hooks").Installation
-    install = installation.__init__
-    monkeypatch.setattr(installation, "__init__", lambda *args: install(*args) or counts.clear())
+    monkeypatch.setattr(comfy, "run", run)
+    attention, session = host.module("kernels.attention"), host.module("patches.session").Session
+    attend, begin = attention.attend, session.__init__
+    monkeypatch.setattr(attention, "attend", lambda *a, **k: counts.update(["override"]) or attend(*a, **k))
+    monkeypatch.setattr(session, "__init__", lambda *args: begin(*args) or counts.clear())
     return counts
 
 
@@ -208,8 +195,25 @@ def crossings(thyme, monkeypatch):
 @pytest.fixture
 def conversions(host, monkeypatch):
     """The paths of the layers that have been converted to INT8."""
-    convert, paths = host.module("patches.weights.convert"), []
+    convert, paths = host.module("patches.hosts.comfy.convert"), []
     monkeypatch.setattr(
-        convert, "_converted", lambda *args, run=convert._converted: paths.append(args[1]) or run(*args)
+        convert, "int8_weight", lambda *args, run=convert.int8_weight: paths.append(args[1]) or run(*args)
     )
     return paths
+
+
+@pytest.fixture
+def memory_need(thyme, monkeypatch):
+    """A function that samples a model, and gives the last need for working memory that the host was told of."""
+    import comfy.model_management
+
+    asked, load = [], comfy.model_management.load_models_gpu
+    monkeypatch.setattr(
+        comfy.model_management, "load_models_gpu", lambda *a, **k: asked.append(k["memory_required"]) or load(*a, **k)
+    )
+
+    def need(model):
+        thyme.sample(model, size=(64, 64, 5))
+        return asked[-1]
+
+    return need

@@ -8,6 +8,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from ....kernels.linear.operands import GROUP
 from ...settings import Module
+from ...weights.convert import why_width_stays
 from .native import is_row_major
 
 
@@ -55,9 +56,7 @@ def why_unconvertible(layer: Module) -> str | None:
         return "their weights are smaller than INT8 already"
     if getattr(layer, "pre_quant_scale", None) is not None:
         return "they rescale their input"
-    if layer.in_features % GROUP:
-        return f"their input width, {layer.in_features}, is no multiple of {GROUP}"
-    return None
+    return why_width_stays(layer.in_features)
 
 
 def why_unstreamable(layer: Module) -> str | None:

@@ -13,17 +13,15 @@ from torch.nn import Parameter
 
 from ....kernels.linear.operands import DenseWeight, Int8Weight, Weight
 from ....kernels.notices import notice
+from ...blocks.host import Norm, WeightLease
 from ...settings import Module
 from ...weights.lora import WeightPatches
 from .formats import has_host_kernel, is_convrot, is_gguf, plain
 from .native import NativeWeight, is_row_major, with_unit_scale
 
-Norm = tuple[Tensor, Tensor | None]  # weight and bias
-Cast = tuple[Any, ...]  # the arguments of the host's `uncast_bias_weight`
-
 
 class Layer:
-    """A host's linear. An exact one has unquantised activations, and its weight dequantised if need be."""
+    """A linear of ComfyUI's. An exact one has unquantised activations, and its weight dequantised if need be."""
 
     def __init__(self, module: Module, exact: bool) -> None:
         self.module = module
@@ -33,61 +31,35 @@ class Layer:
         self.smooths = getattr(module, "pre_quant_scale", None) is not None
 
 
-class Group:
-    """A module whose weights are used together."""
-
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self._dynamic_states = [vars(part) for part in module.modules() if "_v" in vars(part)]
-
-    def awaits_transfer(self) -> bool:
-        """Whether dynamic VRAM last found a weight off the card, and the host is not fetching it already."""
-        return any(map(_awaits_transfer, self._dynamic_states))
+def dynamic_states(module: Module) -> list[dict[str, Any]]:
+    return [vars(part) for part in module.modules() if "_v" in vars(part)]
 
 
 def _awaits_transfer(state: dict[str, Any]) -> bool:
+    """Whether dynamic VRAM last found a weight off the card, and the host is not fetching it already."""
     # A block-swapping pack may have moved the weight itself to the card, and then the host's cast uses it as it is.
     return state["_v_signature"] is None and "_prefetch" not in state and state["_parameters"]["weight"].is_cpu
 
 
-class WeightLease:
-    """While this is open, the weights that it gave out stay valid.
-
-    The host casts offloaded weights into two buffers in turn, so a third cast overwrites the first. Dynamic VRAM can
+class ComfyLease(WeightLease):
+    """The host casts offloaded weights into two buffers in turn, so a third cast overwrites the first. Dynamic VRAM can
     fetch a whole group into one buffer, during the pass before. Any other weight that arrives in a buffer is copied.
     Ask for each weight once: the host patches a fetched weight in place, every time that it is cast.
     """
 
-    def __init__(self, group: Group | None, like: Tensor) -> None:
-        self.group, self.device, self.dtype = group, like.device, like.dtype
-        self._queue: Any = None
-        self._casts: list[Cast] = []
-        self._pinned: list[Any] = []
-
-    def __enter__(self) -> "WeightLease":
-        if self.group is not None and self.group.awaits_transfer():
-            module = self.group.module
-            self._queue = comfy.model_prefetch.make_prefetch_queue(
-                [module], self.device, {"prefetch_dynamic_vbars": True}
-            )
-            comfy.model_prefetch.prefetch_queue_pop(self._queue, self.device, module)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for allocation in self._pinned:
-            model_vbar.vbar_unpin(allocation)
-        for cast in self._casts:
-            comfy.ops.uncast_bias_weight(*cast)
-        if self._queue is not None:
-            comfy.model_prefetch.prefetch_queue_pop(self._queue, self.device, None)
+    def __init__(self, group: Module | None, states: list[dict[str, Any]], like: Tensor) -> None:
+        super().__init__(like)
+        if any(map(_awaits_transfer, states)):
+            queue = comfy.model_prefetch.make_prefetch_queue([group], self.device, {"prefetch_dynamic_vbars": True})
+            comfy.model_prefetch.prefetch_queue_pop(queue, self.device, group)
+            self.callback(comfy.model_prefetch.prefetch_queue_pop, queue, self.device, None)
 
     def norm(self, module: Module) -> Norm:
         """One that is on the card and unpatched needs only its type changed, without the host's slow cast."""
-        weight, bias = module.weight, module.bias
-        ordinary = type(weight) is Parameter and weight.device == self.device
+        ordinary = type(module.weight) is Parameter and module.weight.device == self.device
         if not ordinary or module.weight_function or module.bias_function:
             return self._cast(module, self.dtype)
-        return weight.to(self.dtype), None if bias is None else bias.to(self.device, self.dtype)
+        return super().norm(module)
 
     def linear(self, layer: Layer) -> Weight:
         module = layer.module
@@ -155,7 +127,7 @@ class WeightLease:
             return None
         signature = model_vbar.vbar_fault(state["_v"])
         if signature is not None:
-            self._pinned.append(state["_v"])
+            self.callback(model_vbar.vbar_unpin, state["_v"])
         return (weight, bias) if model_vbar.vbar_signature_compare(signature, last) else None
 
     def _cast(self, module: Module, dtype: Any, requantize: bool = False) -> tuple[Any, Tensor | None]:
@@ -175,7 +147,7 @@ class WeightLease:
         )
         weight, bias = plain(weight), plain(bias)
         if transfer[0] is None:  # no offload stream, so no shared buffer
-            self._casts.append((module, weight, bias, transfer))
+            self.callback(comfy.ops.uncast_bias_weight, module, weight, bias, transfer)
             return weight, bias
         copies = weight.clone(), None if bias is None else bias.clone()
         comfy.ops.uncast_bias_weight(module, weight, bias, transfer)

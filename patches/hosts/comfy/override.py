@@ -1,4 +1,4 @@
-"""INT8 attention through the host's override slot: for any model, and for Wan and H3 when they step down."""
+"""INT8 attention through the host's override slot: for any model, and for Wan and H3 where they fall back."""
 
 import functools
 from collections.abc import Callable
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ....kernels.notices import notice
+from ...blocks.context import BlockContext
 from ...guard.guard import Guard
-from ...settings import Options
+from ...settings import Module, Options
 
 SLOT = "optimized_attention_override"
 _POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
@@ -20,7 +21,7 @@ class Override:
     """Another pack's override goes first, and gets ours as the attention that it may call."""
 
     def __init__(self, guard: Guard, theirs: Callable[..., Tensor] | None) -> None:
-        self.guard, self.theirs = guard, theirs
+        self.guard, self.theirs, self.unmoved = guard, theirs, BlockContext(guard.config)
         # The guard knows a call by its place in the forward. Counting always would make compiled blocks differ.
         self.calls = 0 if guard.tells_blocks_apart else None
 
@@ -51,14 +52,22 @@ class Override:
         if k.shape[1] < q.shape[1]:  # cross-attention, whose softmax stays exact
             return None
         if self.calls is None:
-            return self.guard.run.attend(q, k, v, call.get("scale"))
+            return self.unmoved.attend(q, k, v, call.get("scale"))
         self.calls += 1
-        return self.guard.run_of(f"attention call {self.calls}").attend(q, k, v, call.get("scale"))
+        return self.guard.context_of(f"attention call {self.calls}").attend(q, k, v, call.get("scale"))
 
 
-def foreign_override(options: Options) -> bool:
+def foreign_attention(options: Options) -> str | None:
     override = options.get(SLOT)
-    return (override.theirs if isinstance(override, Override) else override) is not None
+    return None if (override.theirs if isinstance(override, Override) else override) is None else "another pack"
+
+
+def chooses_sparse_attention(module: Module) -> bool:
+    """Newer checkpoints name their attention. Dense INT8 is ours to replace; anything else changes the picture."""
+    choice = getattr(module, "comfy_attention", None)
+    if choice is None or choice.function is None:
+        return False
+    return getattr(choice, "method", None) != "comfy_kitchen_int8"
 
 
 def _as_heads(call: dict[str, Any]) -> list[Tensor] | None:

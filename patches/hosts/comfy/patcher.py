@@ -13,23 +13,23 @@ from typing import Any
 import comfy.utils
 from comfy.model_management import module_size
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP
+from torch import nn
 
 from ....kernels.notices import notice
-from ...settings import NETWORK, Linears, Module, Patcher, settings_of
-from ...weights import convert
+from ...settings import KEY, NETWORK, Linears, Module, Patcher, settings_of
 from ...weights.lora import WeightPatches, patches_on
-from ..foreign import is_patched
+from ..foreign import watch
+from . import convert
 from .formats import is_convrot, why_unconvertible
+from .host import Comfy, patches_applied
 
 
 def extend(model: Patcher) -> None:
+    # A clone without dynamic VRAM is made as a plain ModelPatcher.
+    model.callbacks.setdefault(CallbacksMP.ON_CLONE, {})[KEY] = [lambda _, clone: extend(clone)]
     if not isinstance(model, Int8Loading):
         model.__class__ = _extended(model.__class__)
-
-
-def extend_clone(_source: Patcher, clone: Patcher) -> None:
-    """A clone without dynamic VRAM is made as a plain ModelPatcher."""
-    extend(clone)
 
 
 @functools.cache
@@ -51,26 +51,29 @@ class Int8Loading(ModelPatcher):
     def choose_int8_layers(self) -> dict[str, Module]:
         """Converts what is not converted yet: everything, for a clone that has loaded a model of its own."""
         paths = [NETWORK + name for name in self.linears.layers if name not in self.linears.exact]
-        patched_within = {path.rpartition(".")[0] for path in self.object_patches} | set(self.object_patches)
         sources = {}
-        with self._injected():
+        with patches_applied(self):
             for path in paths:
-                source = self.get_model_object(path)
+                source = comfy.utils.get_attr(self.model, path)
                 if is_convrot(getattr(source, "weight", None)):
                     continue
-                patched = path in patched_within or is_patched(source)
+                patched = watch(Comfy(set()), [source])()
                 if cause := "another pack has patched them" if patched else why_unconvertible(source):
                     notice(f"some linears are not converted to INT8: {cause}")
                 else:
                     sources[path] = source
         layers = convert.int8_layers(self, sources)
-        saved = sum(module_size(sources[path]) - module_size(layer) for path, layer in layers.items())
-        self.size = self.linears.source_bytes - saved
+        loaded = [comfy.utils.get_attr(self.model, path) for path in layers]
+        self.size = module_size(self.model) - sum(map(module_size, loaded)) + sum(map(module_size, layers.values()))
         return layers
 
     def partially_load(self, *args: Any, **kwargs: Any) -> Any:
         layers = self.choose_int8_layers()
-        in_place = {path for path, source in self.object_patches_backup.items() if convert.has_int8_form(source)}
+        in_place = {
+            path
+            for path, source in self.object_patches_backup.items()
+            if isinstance(source, nn.Module) and source in convert.int8_forms
+        }
         if in_place != set(layers):
             if self.is_dynamic():
                 # Dynamic VRAM keeps a model's lowest addresses resident, used or not. So the source's layers get
@@ -143,14 +146,3 @@ class Int8Loading(ModelPatcher):
             yield
         finally:
             self.__dict__.update(real)
-
-    @contextlib.contextmanager
-    def _injected(self) -> Iterator[None]:
-        """Shows which layers other packs' injections, such as bypass LoRAs, are bound to."""
-        was_injected = self.is_injected
-        self.inject_model()
-        try:
-            yield
-        finally:
-            if not was_injected:
-                self.eject_model()

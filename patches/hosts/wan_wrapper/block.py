@@ -1,22 +1,17 @@
-"""The wrapper's plain block, fused. A call that uses any of the wrapper's extras goes to the wrapper's own forward."""
+"""Our forwards for the wrapper's block and its parts. A call that uses any of its extras goes to its own block."""
 
-import functools
+import re
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ....kernels.notices import notice
 from ...blocks.context import BlockContext
-from ...blocks.cross_attention import CrossAttention
-from ...blocks.self_attention import SelfAttention
-from ...models.wan.body import Gates, cross_branches
+from ...models import replacement
+from ...models.replacement import BLOCK, Call, Replacement, why_not_attention
+from ...models.wan.body import Body
 from ...settings import Module
-from .layer import Int8Layer
-from .mlp import is_plain, streamed
-from .self_attention import DENSE_MODES, leaves_out_keys
-
-CROSS_KINDS = {"WanT2VCrossAttention": "t2v_cross_attn", "WanI2VCrossAttention": "i2v_cross_attn"}
+from .self_attention import leaves_out_keys, why_mode_stays
 
 # Any other argument switches on an extra, unless it is None, False or 0.
 _PLAIN_ARGUMENTS = frozenset(
@@ -26,103 +21,62 @@ _PLAIN_ARGUMENTS = frozenset(
     | {"nag_params", "audio_scale", "ip_scale", "mtv_strength", "humo_audio_scale"}
     | {"lynx_ip_scale", "lynx_ref_scale", "onetoall_ref_scale"}
 )
+# Those of extras are used only when their arguments come.
+_PLAIN_PARTS = re.compile(r"|\d|(norm_)?[qkvo](_img)?")
 
 
-class FusedBlock:
-    def __init__(self, block: Module, run: BlockContext) -> None:
-        attn = block.self_attn
-        self.block, self.run = block, run
-        norms = (attn.norm_q, attn.norm_k)
-        self.attention = SelfAttention(attn, [attn.q, attn.k, attn.v], norms, attn.o, attn.num_heads, False, run)
-        self.cross_attention, self.mlp = CrossAttention(block.cross_attn, run), streamed(block.ffn, run)
-        self.eps = (block.norm1.eps, block.norm2.eps)
-        self.cross_norm = None if isinstance(block.norm3, nn.Identity) else block.norm3
+def plain_class(block: Module) -> Any:
+    return next(base for base in reversed(type(block).__mro__) if base.__name__ == "WanAttentionBlock")
 
-    def declines(self, x: Tensor, call: dict[str, Any]) -> str | None:
-        """Why it cannot take this call."""
+
+class BlockForward(Replacement):
+    level, reads_weights, reimplements = BLOCK, True, True
+
+    def __init__(self, block: Module, context: BlockContext) -> None:
+        super().__init__(block, context)
+        self.body, self.owner = Body(block, context), None if type(block) is plain_class(block) else plain_class(block)
+
+    def bypassed(self) -> list[Module]:
+        names = ("norm1", "self_attn", "norm3", "cross_attn", "norm2", "ffn")
+        parts = (each for name in names for each in getattr(self.module, name).named_modules())
+        return [part for name, part in parts if _PLAIN_PARTS.fullmatch(name)]
+
+    def why_unfit(self) -> str | None:
+        attn = self.module.self_attn
+        if attn.ref_adapter is not None or self.module.ref_attn_k_img is not None:
+            return "it has a reference adapter"
+        return why_mode_stays(attn) or super().why_unfit()
+
+    def declines(self, x: Tensor, call: Call) -> str | None:
         for name, value in call.items():
             if not (name in _PLAIN_ARGUMENTS or value is None or (isinstance(value, int) and value == 0)):
                 return f"Thyme does not fuse what its {name} asks for"
-        if "comfy" not in self.block.rope_func:
+        if "comfy" not in self.module.rope_func:
             return "the sampler's rope_function is not comfy"
-        if self.block.kv_cache is not None:
+        if self.module.kv_cache is not None:
             return "it attends to Stand-In's keys too"
-        if leaves_out_keys(self.block.self_attn.attention_mode, call["seq_lens"], x.shape[1]):
+        if leaves_out_keys(self.module.self_attn.attention_mode, call["seq_lens"], x.shape[1]):
             return "its attention leaves out padded keys"
-        return _why_shapes_differ(x, call)
+        e, context, image = call["e"], call["context"], call.get("clip_embed")
+        if context is None or len(context) != len(x) or (image is not None and len(image) != len(x)):
+            return "it has not exactly one prompt for each video"
+        if not isinstance(e, Tensor) or len(e) != 1 or (e.ndim == 4 and call["original_seq_len"] != x.shape[1]):
+            return "its timesteps have a shape that Thyme does not know"
+        return why_not_attention(self.body.attention, x, call)
 
-    def __call__(self, x: Tensor, call: dict[str, Any]) -> Tensor:
+    def forward(self, x: Tensor, e: Tensor, freqs: Tensor, context: Tensor, **call: Any) -> tuple[Any, ...]:
         """In place, as the wrapper's own block overwrites its input too."""
-        x, e, context = x.contiguous(), call["e"].to(x.device), call["context"]
+        x, e = x.contiguous(), e.to(x.device)
         # Where frames have timesteps of their own, the wrapper repeats each one's modulation for all its tokens.
         e = e[:, None] if e.ndim == 3 else e[:, :, :: call["frame_tokens"]].transpose(1, 2).contiguous()
-        image = call.get("clip_embed") if self.cross_attention.reads_image else None
-        with torch.autocast(x.device.type, enabled=False), self.run.hold(None, x) as held:
-            gates = Gates(self.block.modulation, e, x, self.eps)
-            attention = gates.attention(x, x)
-            self.attention.stream(attention, call["freqs"])
-            context = context.to(x.dtype) if image is None else torch.cat([image.to(x.dtype), context.to(x.dtype)], 1)
-            cross = cross_branches(attention, self.cross_norm, held)
-            self.cross_attention.stream(cross, context, 0 if image is None else image.shape[1], None)
-            self.mlp.stream(gates.mlp(x, x))
-        return x
+        image = call.get("clip_embed") if self.body.reads_image else None
+        prompt = context.to(x.dtype) if image is None else torch.cat([image.to(x.dtype), context.to(x.dtype)], 1)
+        return self.body.run(x, x, e, freqs, prompt, 0 if image is None else image.shape[1]), None, None, None
 
 
-def _why_shapes_differ(x: Tensor, call: dict[str, Any]) -> str | None:
-    e, freqs, context, image = call["e"], call["freqs"], call["context"], call.get("clip_embed")
-    if context is None or len(context) != len(x) or (image is not None and len(image) != len(x)):
-        return "it has not exactly one prompt for each video"
-    if not isinstance(e, Tensor) or len(e) != 1 or (e.ndim == 4 and call["original_seq_len"] != x.shape[1]):
-        return "its timesteps have a shape that Thyme does not know"
-    if freqs.ndim != 6 or freqs.shape[1:3] != (x.shape[1], 1):
-        return "its RoPE table has a shape that Thyme does not know"
-    return None
+class MlpForward(replacement.MlpForward):
+    """It takes any layers, as those that are not INT8 are called."""
 
-
-class Fusing:
-    """Goes just before the plain block in the order of classes, so that VACE's blocks reach it through `super()`."""
-
-    fused: FusedBlock
-
-    def forward(self, x: Tensor, *args: Any, **call: Any) -> Any:
-        cause = "it was called in a way that Thyme does not know" if args else self.fused.declines(x, call)
-        if cause is None:
-            return self.fused(x, call), None, None, None
-        report_unfused(cause)
-        return super().forward(x, *args, **call)  # type: ignore[misc]
-
-
-def why_unfusable(block: Module) -> str | None:
-    if type(getattr(block, "cross_attn", None)).__name__ not in CROSS_KINDS or not is_plain(block.ffn):
-        return "Thyme does not fuse this kind of block"
-    if block.self_attn.ref_adapter is not None or block.ref_attn_k_img is not None:
-        return "it has a reference adapter"
-    if block.self_attn.attention_mode not in DENSE_MODES:
-        return f"its loader's attention_mode is {block.self_attn.attention_mode}"
-    branches = (block.self_attn, block.cross_attn)
-    linears = [getattr(attn, name, None) for attn in branches for name in ("q", "k", "v", "o", "k_img", "v_img")]
-    if not all(layer is None or isinstance(layer, Int8Layer) for layer in (*linears, block.ffn[0], block.ffn[2])):
-        return "some of its linears are not INT8"
-    bypassed = (part for branch in (*branches, block.ffn) for part in branch.modules())
-    if any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in bypassed):
-        return "another pack has patched inside it"
-    return None
-
-
-def report_unfused(cause: str) -> None:
-    notice(f"a block runs WanVideoWrapper's own forward: {cause}")
-
-
-def fuse(block: Module, run: BlockContext) -> None:
-    block.__class__ = _fusing(block.__class__)
-    block.fused = FusedBlock(block, run)
-
-
-def plain_class(kind: type) -> Any:
-    return next(base for base in kind.__mro__ if base.__name__ == "WanAttentionBlock")
-
-
-@functools.cache
-def _fusing(kind: type) -> type:
-    plain = plain_class(kind)
-    return type(kind.__name__, (Fusing, plain) if kind is plain else (kind, _fusing(plain)), {})
+    def why_unfit(self) -> str | None:
+        scaled = any(getattr(layer, "scale_weight", None) is not None for layer in self.module)
+        return "it is kept in scaled FP8, where the wrapper's result depends on the input's size" if scaled else None

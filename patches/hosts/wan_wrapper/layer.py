@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....kernels import linear
-from ....kernels.linear.operands import DenseWeight, Int8Weight, LowRank, Weight
+from ....kernels.linear.operands import CalledWeight, DenseWeight, Int8Weight, LowRank, Rows, Weight
 from ....kernels.notices import notice
-from ...blocks.context import BlockContext
 from ...settings import Module
 
 # The wrapper takes only floating-point parameters off the card, so the codes travel as one, four to an element.
@@ -25,13 +25,13 @@ class Int8Layer:
     scales: Tensor
     bias: Tensor | None
     compute_dtype: torch.dtype
-    run: BlockContext  # its block's
     load_device: torch.device
     ranks: list[int]  # of the LoRAs that are stacked, if they are
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            return self.run.project_whole(x.to(self.compute_dtype), self.operand(x.device))
+            y = linear.apply(Rows(x.to(self.compute_dtype).flatten(0, -2)), self.operand(x.device))
+        return y.unflatten(0, x.shape[:-1])
 
     def operand(self: Module, device: torch.device) -> Weight:
         """The weight, with its LoRAs at this step's strengths."""
@@ -51,6 +51,19 @@ class Int8Layer:
         self.ranks = []
         if self.lora_diffs and all(isinstance(names, tuple) for names in self.lora_diffs):
             _stack_loras(self, device)
+
+
+@dataclass(frozen=True)
+class CalledLayer(CalledWeight):
+    layer: Module
+    part: slice | None = None
+
+    def multiply(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, x.dtype, enabled=x.itemsize == 2):  # as the wrapper's sampler has it
+            return self.layer(x[None])[0, :, self.part or slice(None)]
+
+    def outputs(self, start: int, stop: int) -> "CalledLayer":
+        return CalledLayer(self.layer, slice(start, stop))
 
 
 def int8_layer(

@@ -14,13 +14,13 @@ from ...settings import Module
 
 def copy_of(source: Module) -> Module:
     """`source["sd"]` is the checkpoint that the sampler loads at each run. It is None once LoRAs are merged."""
-    twin = _copied(source, {})
-    twin.pipeline = dict(source.pipeline)
+    duplicate = _copied(source, {})
+    duplicate.pipeline = dict(source.pipeline)
     if source["sd"] is not None:
-        twin["sd"] = dict(source["sd"])
+        duplicate["sd"] = dict(source["sd"])
         if source["gguf_reader"] is None:
-            _unload(twin.diffusion_model, twin["sd"])
-    return twin
+            _unload(duplicate.diffusion_model, duplicate["sd"])
+    return duplicate
 
 
 def placeholder(like: Tensor) -> nn.Parameter:
@@ -31,16 +31,18 @@ def _copied(module: Module, copies: dict[Module, Module]) -> Module:
     module = uncompiled(module)  # the sampler compiles blocks in place, and will compile the copies
     if module in copies:  # the patch embedding has several names
         return copies[module]
-    twin = copies[module] = copy.copy(module)
+    duplicate = copies[module] = copy.copy(module)
     for name, value in vars(module).items():
         if isinstance(value, dict | list | set):
-            vars(twin)[name] = copy.copy(value)
+            vars(duplicate)[name] = copy.copy(value)
         elif isinstance(value, MethodType) and value.__self__ is module:
-            vars(twin)[name] = MethodType(value.__func__, twin)
+            vars(duplicate)[name] = MethodType(value.__func__, duplicate)
     if "original_forward" in vars(module):  # the wrapper's fast FP8 forward, which holds its layer as `m`
-        twin.forward = functools.partial(module.forward, m=twin)
-    twin._modules.update({name: _copied(child, copies) for name, child in module._modules.items() if child is not None})
-    return twin
+        duplicate.forward = functools.partial(module.forward, m=duplicate)
+    duplicate._modules.update(
+        {name: _copied(child, copies) for name, child in module._modules.items() if child is not None}
+    )
+    return duplicate
 
 
 def _unload(network: Module, checkpoint: Container[str]) -> None:

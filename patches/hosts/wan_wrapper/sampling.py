@@ -1,57 +1,47 @@
-"""The guard, the stop at a NaN and the record, around each forward: the wrapper calls no hook of the host's."""
+"""Opens a session around each forward, as the wrapper's sampler calls no hook of ComfyUI's."""
 
 import contextlib
-from collections import Counter
 from typing import Any
 
 import torch
 from comfy_execution.utils import get_executing_context
 
 from ....kernels.notices import notice
-from ...guard import not_finite
-from ...guard.guard import Guard
-from ...models import uncompiled
-from ...report.record import Recorder, keep
+from ...blocks.context import Config
+from ...models.family import Family
+from ...plan import make_plan
+from ...report.record import keep
+from ...session import Session
 from ...settings import Module
 
 
 class Sampling:
-    def __init__(
-        self, model: Module, guard: Guard, blocks: Counter[str], layers: Counter[str], notices: list[str]
-    ) -> None:
-        self.model, self.guard, self.blocks, self.layers, self.notices = model, guard, blocks, layers, notices
+    def __init__(self, model: Module, family: Family, config: Config, notes: list[str]) -> None:
+        self.model, self.family, self.config, self.notes = model, family, config, notes
         self.node: object = None
-        self.step = 0
-        self.recorder: Recorder | None = None
-        self.watching = contextlib.ExitStack()
+        self.step, self.compiled = 0, model["compile_args"] is not None
+        self.session: Session | None = None
+        self.scope = contextlib.ExitStack()
         model.diffusion_model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.diffusion_model.register_forward_hook(self._after, with_kwargs=True, always_call=True)
 
     @torch.compiler.disable
     def _before(self, network: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         node, step = get_executing_context(), kwargs.get("current_step", 0)
-        if self.recorder is None or node != self.node or step < self.step:
-            self.guard.restart()
-            self.recorder = Recorder(self.guard.device)
-            self.recorder.watch_backends()
-            for message in self.notices:
-                notice(message)
+        if self.session is None or node != self.node or step < self.step:
+            self.session = Session(make_plan(network, self.family, self.config), self.compiled)
         self.node, self.step = node, step
-        if self.model["compile_args"] is not None:
-            notice("the guard does not watch a model that WanVideoWrapper compiles")
-            return
-        share = kwargs.get("current_step_percentage")
-        self.guard.begin_step(step, round(step / share) if share else 1)
-        self.watching.enter_context(self.guard.forward())
+        if not self.compiled:
+            share = kwargs.get("current_step_percentage")
+            self.session.guard.begin_step(step, round(step / share) if share else 1)
+        self.scope.enter_context(self.session)
+        self.scope.enter_context(self.session.forward())
+        for message in self.notes + ["the guard is off in a model that WanVideoWrapper compiles"] * self.compiled:
+            notice(message)
 
     @torch.compiler.disable
     def _after(self, network: Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        self.watching.close()
-        if not isinstance(result, tuple) or self.recorder is None:  # it raised, or only gathered features
-            return
-        if not all(map(not_finite.is_finite, result[0])):
-            blocks = [uncompiled(block) for block in network.blocks]
-            compiled = self.model["compile_args"] is not None
-            not_finite.stop(network, blocks, self.guard.run.dtype, compiled, lambda: network.forward(*args, **kwargs))
-        self.guard.end_step()
-        keep(self.model, self.recorder.record(self.guard, self.blocks, self.layers))
+        with self.scope:
+            if isinstance(result, tuple) and self.session:  # else it raised, or only gathered features
+                self.session.end_step(result[0], lambda: network.forward(*args, **kwargs))
+                keep(self.model, self.session.record())

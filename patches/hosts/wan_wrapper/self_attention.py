@@ -10,21 +10,16 @@ from torch import Tensor
 
 from ....kernels.notices import notice
 from ...blocks.context import BlockContext
+from ...models.replacement import Call, Replacement
 from ...settings import Module
 
-_FORWARDS = ("forward", "forward_ip", "forward_multitalk", "forward_split")
-DENSE_MODES = ("sdpa", "comfy", "sageattn", "sageattn_compiled", "flash_attn_2", "flash_attn_3")
+METHODS = ("forward", "forward_ip", "forward_multitalk", "forward_split")
+_DENSE_MODES = ("sdpa", "comfy", "sageattn", "sageattn_compiled", "flash_attn_2", "flash_attn_3")
 _KNOWN_OPTIONS = ("k_lens", "attention_mode", "heads", "frame_tokens", "transformer_options")
 
 
-def patch_self_attention(module: Module, run: BlockContext) -> None:
-    if module.attention_mode not in DENSE_MODES:
-        notice(f"attention stays WanVideoWrapper's own: its loader's attention_mode is {module.attention_mode}")
-        return
-    for method in _FORWARDS:
-        theirs = getattr(type(module), method)
-        ours = _calling(theirs, functools.partial(_attend, theirs.__globals__["attention"], run))
-        setattr(module, method, functools.partial(_forward, module, theirs, ours))
+def why_mode_stays(module: Module) -> str | None:
+    return None if module.attention_mode in _DENSE_MODES else f"its loader's attention_mode is {module.attention_mode}"
 
 
 def leaves_out_keys(mode: str, lengths: Tensor, keys: int) -> bool:
@@ -32,15 +27,24 @@ def leaves_out_keys(mode: str, lengths: Tensor, keys: int) -> bool:
     return "flash" in mode and int(lengths.min()) < keys
 
 
-def host_attention(module: Module) -> Callable[..., Tensor]:
-    """The wrapper's attention with ComfyUI's arguments, as the streamed branches call it."""
-    theirs, mode = type(module).forward.__globals__["attention"], module.attention_mode
+class AttentionForward(Replacement):
+    def __init__(self, module: Module, method: str, context: BlockContext) -> None:
+        super().__init__(module, context)
+        self.method, self.ours = method, getattr(type(module), method)
+        if "attention" in getattr(self.ours, "__globals__", ()):  # else another pack has replaced it
+            self.ours = _calling(self.ours, functools.partial(_attend, self.ours.__globals__["attention"], context))
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, low_precision_attention: bool = True) -> Tensor:
-        q, k, v = (x.unflatten(2, (heads, -1)) for x in (q, k, v))
-        return theirs(q, k, v, attention_mode=mode if low_precision_attention else "sdpa", heads=heads).flatten(2)
+    def bypassed(self) -> list[Module]:
+        return []
 
-    return attend
+    def why_unfit(self) -> str | None:
+        return why_mode_stays(self.module)
+
+    def declines(self, x: Tensor, call: Call) -> str | None:
+        return call.get("attention_mode_override") and "its attention mode override names this step and block"
+
+    def forward(self, x: Tensor, **call: Any) -> Any:
+        return self.ours(self.module, x, **call)
 
 
 def _calling(function: FunctionType, attend: Callable[..., Tensor]) -> FunctionType:
@@ -50,15 +54,8 @@ def _calling(function: FunctionType, attend: Callable[..., Tensor]) -> FunctionT
     return FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
 
 
-def _forward(module: Module, theirs: FunctionType, ours: FunctionType, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("attention_mode_override") is None:
-        return ours(module, *args, **kwargs)
-    notice("attention stays WanVideoWrapper's own in the steps and blocks that its attention mode override names")
-    return theirs(module, *args, **kwargs)
-
-
 def _attend(
-    theirs: Callable[..., Tensor], run: BlockContext, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    theirs: Callable[..., Tensor], context: BlockContext, q: Tensor, k: Tensor, v: Tensor, **options: Any
 ) -> Tensor:
     if any(name not in _KNOWN_OPTIONS for name in options):
         notice("attention with an argument that Thyme does not know runs on WanVideoWrapper's own")
@@ -66,6 +63,7 @@ def _attend(
         notice("attention that leaves out padded keys runs on WanVideoWrapper's own")
     else:
         with torch.autocast(v.device.type, enabled=False):
-            if (out := run.attend(q.to(v.dtype), k.to(v.dtype), v)) is not None:
+            if (out := context.attend(q.to(v.dtype), k.to(v.dtype), v)) is not None:
                 return out
+        options["attention_mode"] = "sdpa"
     return theirs(q, k, v, **options)

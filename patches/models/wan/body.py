@@ -1,12 +1,41 @@
-"""How the three branches of a Wan block sit on its stream, whichever host's block it is."""
+"""Wan's block, whichever host's it is: self-attention, cross-attention and an MLP, modulated by frame."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....kernels.linear.operands import Modulation
+from ...blocks.context import BlockContext
+from ...blocks.cross_attention import CrossAttention, Memory
+from ...blocks.host import WeightLease
+from ...blocks.kv_cache import KVCache
+from ...blocks.mlp import Mlp
+from ...blocks.self_attention import Projections, SelfAttention, segments_of_batch
 from ...blocks.sublayer import Sublayer
-from ...hosts.comfy.lease import WeightLease
 from ...settings import Module
+
+CROSS_KINDS = {"WanT2VCrossAttention": "t2v_cross_attn", "WanI2VCrossAttention": "i2v_cross_attn"}
+_TEXT, _IMAGE = range(2)
+
+
+def self_attention(attn: Module, context: BlockContext) -> SelfAttention:
+    projections = Projections([attn.q, attn.k, attn.v], (attn.norm_q, attn.norm_k), attn.o)
+    return SelfAttention(attn, [projections], attn.num_heads, False, context)
+
+
+def mlp(ffn: Module, context: BlockContext) -> Mlp:
+    return Mlp(ffn, ffn[0], "gelu_tanh", ffn[2], context)
+
+
+def has_plain_mlp(block: Module) -> bool:
+    ffn = getattr(block, "ffn", None)
+    return isinstance(ffn, nn.Sequential) and len(ffn) == 3 and getattr(ffn[1], "approximate", None) == "tanh"
+
+
+def is_plain(block: Module) -> bool:
+    return has_plain_mlp(block) and type(getattr(block, "cross_attn", None)).__name__ in CROSS_KINDS
 
 
 def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tensor | None:
@@ -16,35 +45,76 @@ def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tenso
     return torch.arange(tokens, dtype=torch.int32, device=device) // -(-tokens // frames)
 
 
-class Gates:
-    """One call's modulation. `e` is [batch or 1, frames, 6, width]: shift, scale and gate, for each of two halves."""
+class Body:
+    def __init__(self, block: Module, context: BlockContext) -> None:
+        cross = block.cross_attn
+        self.block, self.reads_image = block, hasattr(cross, "k_img")
+        self.attention, self.mlp = self_attention(block.self_attn, context), mlp(block.ffn, context)
+        sources = [(cross.k, cross.v, cross.norm_k)]
+        sources += [(cross.k_img, cross.v_img, cross.norm_k_img)] if self.reads_image else []
+        self.cross_attention = CrossAttention(cross.q, cross.norm_q, sources, cross.o, cross.num_heads, context)
+        self.cross_lease, self.eps = context.host.lessor(cross), (block.norm1.eps, block.norm2.eps)
+        self.cross_norm = None if isinstance(block.norm3, nn.Identity) else block.norm3
 
-    def __init__(self, learned: Tensor, e: Tensor, x: Tensor, eps: tuple[float, float]) -> None:
-        table = (learned + e).to(x.dtype)
+    def run(
+        self,
+        x: Tensor,
+        out: Tensor,
+        e: Tensor,
+        rope: Tensor,
+        prompt: Tensor,
+        image_tokens: int | None,
+        caches: tuple[KVCache | None, dict[str, Any] | None] = (None, None),
+        patches: Sequence[Callable[[Tensor], Tensor]] = (),
+    ) -> Tensor:
+        """`e` is [batch or 1, frames, 6, width]: shift, scale and gate, for each of two halves. `out` may be `x`."""
+        table = (self.block.modulation.to(e) + e).to(x.dtype)
         table[:, :, 1::3].add_(1)
-        self.eps, self.index = eps, frame_of_each_token(table.shape[1], x.shape[1], x.device)
-        self.tables = [table[item if len(table) > 1 else 0].unbind(1) for item in range(len(x))]
+        index = frame_of_each_token(table.shape[1], x.shape[1], x.device)
+        tables = [table[item if len(table) > 1 else 0].unbind(1) for item in range(len(x))]
 
-    def attention(self, source: Tensor, target: Tensor) -> list[Sublayer]:
-        return self._branches(source, target, 0)
+        def gated(source: Tensor, target: Tensor, half: int) -> list[Sublayer]:
+            halves = (columns[3 * half : 3 * half + 3] for columns in tables)
+            return [
+                Sublayer(
+                    source[item], target[item], Modulation("layer", self.eps[half], scale, shift, index), True, gate
+                )
+                for item, (shift, scale, gate) in enumerate(halves)
+            ]
 
-    def mlp(self, source: Tensor, target: Tensor) -> list[Sublayer]:
-        return self._branches(source, target, 1)
+        attention = gated(x, out, 0)
+        self.attention.stream(segments_of_batch(attention, rope), caches[0])
+        with self.cross_lease(x) as lease:
+            modulation = self._cross_modulation(lease)
+            cross = [Sublayer(each.target, each.target, modulation, residual=True) for each in attention]
+            self.cross_attention.stream(lease, cross, self._memories(lease, prompt, image_tokens, caches[1]))
+        x = out
+        for patch in patches:
+            x = patch(x)
+        out = x.new_empty(x.shape) if patches else out  # a patch may have kept what it saw or gave
+        self.mlp.stream(gated(x, out, 1))
+        return out
 
-    def _branches(self, source: Tensor, target: Tensor, half: int) -> list[Sublayer]:
-        gated = []
-        for item, columns in enumerate(self.tables):
-            shift, scale, gate = columns[3 * half : 3 * half + 3]
-            modulation = Modulation("layer", self.eps[half], scale, shift, self.index)
-            gated.append(Sublayer(source[item], target[item], modulation, residual=True, gate=gate))
-        return gated
-
-
-def cross_branches(attention: list[Sublayer], norm: Module | None, held: WeightLease) -> list[Sublayer]:
-    """In place, on what self-attention wrote."""
-    modulation = None
-    if norm is not None:
-        weight, bias = held.norm(norm)
+    def _cross_modulation(self, lease: WeightLease) -> Modulation | None:
+        if self.cross_norm is None:
+            return None
+        weight, bias = lease.norm(self.cross_norm)
         assert bias is not None
-        modulation = Modulation("layer", norm.eps, weight[None], bias[None])
-    return [Sublayer(branch.target, branch.target, modulation, residual=True) for branch in attention]
+        return Modulation("layer", self.cross_norm.eps, weight[None], bias[None])
+
+    def _memories(
+        self, lease: WeightLease, prompt: Tensor, image_tokens: int | None, cache: dict[str, Any] | None
+    ) -> list[Memory]:
+        if cache is not None and cache.get("is_init"):
+            return [(cache["k"], cache["v"])]
+        text = self.cross_attention.projection(lease, _TEXT)
+        if self.reads_image and image_tokens != 0:
+            image = self.cross_attention.projection(lease, _IMAGE)
+            memories = [text(prompt[:, image_tokens:]), image(prompt[:, :image_tokens])]
+        else:
+            memories = [text(prompt)]
+        if cache is not None:
+            # From its second call on, the causal host reads the whole prompt as text.
+            cache["k"], cache["v"] = text(prompt) if self.reads_image else memories[0]
+            cache["is_init"] = True
+        return memories

@@ -1,5 +1,7 @@
 """The streamed block against the host's own, and its chunks against each other."""
 
+import types
+
 import pytest
 import torch
 
@@ -7,35 +9,35 @@ from harness import models
 from harness.compare import relative_error
 from harness.measure import GPU, metered
 
-BRANCHES = {"wan": ("self_attn", "ffn"), "h3": ("attn", "mlp")}
+SUBLAYERS = {"wan": ("self_attn", "ffn"), "h3": ("attn", "mlp")}
 ATTENTION_ERROR, MLP_ERROR, UPDATE_ERROR = 0.05, 0.025, 0.03
 MIB = 1 << 20
 
 
 def attention_error(thyme, family, **inputs):
-    path = f"blocks.1.{BRANCHES[family][0]}"
+    path = f"blocks.1.{SUBLAYERS[family][0]}"
     args, kwargs, expected = thyme.first_call(thyme.model(family), path)
     return relative_error(thyme.replay(thyme.both(thyme.model(family), **inputs), path, args, kwargs), expected)
 
 
-@pytest.mark.parametrize("family", BRANCHES)
-def test_the_attention_branch_is_close_to_the_hosts(thyme, chunk_rows, family):
+@pytest.mark.parametrize("family", SUBLAYERS)
+def test_the_attention_sublayer_is_close_to_the_hosts(thyme, chunk_rows, family):
     chunk_rows(128)
     fast, accurate = (attention_error(thyme, family, precision=precision) for precision in ("fast", "accurate"))
     assert 0 < accurate <= fast < ATTENTION_ERROR
 
 
-@pytest.mark.parametrize("family", BRANCHES)
+@pytest.mark.parametrize("family", SUBLAYERS)
 def test_that_bound_catches_attention_scaled_by_087(host, thyme, monkeypatch, family):
     for kind in host.module("kernels.attention.prepared").PreparedKV.__subclasses__():
         monkeypatch.setattr(kind, "attend", lambda *args, attend=kind.attend: attend(*args) * 0.87)
     assert attention_error(thyme, family) > 2 * ATTENTION_ERROR
 
 
-@pytest.mark.parametrize("family", BRANCHES)
-def test_the_mlp_branch_is_close_to_the_hosts(thyme, chunk_rows, family):
+@pytest.mark.parametrize("family", SUBLAYERS)
+def test_the_mlp_sublayer_is_close_to_the_hosts(thyme, chunk_rows, family):
     chunk_rows(128)
-    path = f"blocks.1.{BRANCHES[family][1]}"
+    path = f"blocks.1.{SUBLAYERS[family][1]}"
     args, kwargs, expected = thyme.first_call(thyme.model(family), path)
     assert 0 < relative_error(thyme.replay(thyme.both(thyme.model(family)), path, args, kwargs), expected) < MLP_ERROR
 
@@ -95,7 +97,7 @@ def test_tokens_fall_in_the_frames_that_the_host_gives_them(host, frames, tokens
     "backend", ["exact", "reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("kitchen", "sage"))]
 )
 @pytest.mark.parametrize("keep_exact", ["", "blocks.1"])
-@pytest.mark.parametrize("family", BRANCHES)
+@pytest.mark.parametrize("family", SUBLAYERS)
 def test_groups_of_heads_give_the_hosts_block(host, thyme, monkeypatch, chunk_rows, ran, family, keep_exact, backend):
     chunk_rows(128)
     monkeypatch.setattr(host.module("kernels.attention.reference").ReferenceAttention, "streams_tokens", False)
@@ -115,7 +117,7 @@ def test_groups_of_heads_give_the_hosts_block(host, thyme, monkeypatch, chunk_ro
 
 @pytest.mark.parametrize(("family", "size"), [("wan", (256, 256, 61)), ("h3", (768, 768, 22))])
 def test_the_embedding_and_the_head_run_in_chunks(host, thyme, monkeypatch, family, size):
-    for module in (f"models.{family}.outer", "blocks.embedding"):
+    for module in (f"models.{family}.outer", "blocks.chunks"):
         monkeypatch.setattr(host.module(f"patches.{module}"), "OUTER_ROWS", 256)
     make = {"wan": lambda: models.wan(1024, 256, 1), "h3": lambda: models.h3(1024, 2, 256, 1)}[family]
     model = host.load(f"wide-{family}", make())
@@ -126,25 +128,27 @@ def test_the_embedding_and_the_head_run_in_chunks(host, thyme, monkeypatch, fami
     assert forwards[-1].peak_mib < 0.7 * stock_forwards[-1].peak_mib
 
 
-@pytest.mark.parametrize("dtype", [None, torch.float64])
+@pytest.mark.parametrize("narrows", [False, True])
 @pytest.mark.parametrize("patch", [(1, 2, 2), (2, 3, 1)])
-def test_the_embedding_is_the_convolution_with_channels_last(host, monkeypatch, patch, dtype):
-    embedding = host.module("patches.blocks.embedding")
-    monkeypatch.setattr(embedding, "OUTER_ROWS", 7)
+def test_the_embedding_is_the_convolution_with_channels_last(host, monkeypatch, patch, narrows):
+    monkeypatch.setattr(host.module("patches.blocks.chunks"), "OUTER_ROWS", 7)
     conv, latent = torch.nn.Conv3d(5, 12, patch, patch), torch.randn(2, 5, 5, 7, 6)
+    kind = host.module("patches.models.wan.outer").EmbeddingForward
+    embedding = kind(conv, types.SimpleNamespace(config=types.SimpleNamespace(dtype=torch.float64)))
+    embedding.narrows = narrows
     with torch.no_grad():
-        out = embedding.embed(latent, conv.weight, conv.bias, dtype)
+        out = embedding.forward(latent, conv.weight, conv.bias)
         assert relative_error(out, conv(latent)) < 1e-6
-    assert out.dtype == (dtype or latent.dtype)
+    assert out.dtype == (torch.float64 if narrows else latent.dtype)
     assert out.flatten(2).transpose(1, 2).is_contiguous()
-    assert embedding.only_cuts_patches(conv)
-    assert not embedding.only_cuts_patches(torch.nn.Conv3d(5, 12, patch, padding=1))
+    assert embedding.why_unfit() is None
+    assert kind(torch.nn.Conv3d(5, 12, patch, padding=1), None).why_unfit()
 
 
 def test_h3_lets_go_of_its_embedding_before_the_blocks(host, thyme):
     def size_in_first_block(executor, *args, **kwargs):
         network = executor.class_obj.diffusion_model
-        embedding = network.video_patch_proj.forward
+        embedding = network.video_patch_proj.forward.forward
 
         def look(*_):
             held.append(kept[0].numel())
@@ -161,7 +165,7 @@ def test_h3_lets_go_of_its_embedding_before_the_blocks(host, thyme):
     assert held[0] > 0 == held[1]
 
 
-def test_wan_updates_one_stream_in_place(thyme, host, monkeypatch):
+def test_wan_updates_one_residual_in_place(thyme, host, monkeypatch):
     block, addresses = host.module("patches.models.wan").BlockForward, []
 
     def forward(self, x, forward=block.forward, **kwargs):
@@ -174,15 +178,8 @@ def test_wan_updates_one_stream_in_place(thyme, host, monkeypatch):
     assert len({*addresses[-2], *addresses[-1]}) == 1
 
 
-def test_the_host_is_told_of_the_lower_memory_need(thyme, monkeypatch):
-    import comfy.model_management
-
-    asked, load = [], comfy.model_management.load_models_gpu
-    monkeypatch.setattr(
-        comfy.model_management, "load_models_gpu", lambda *a, **k: asked.append(k["memory_required"]) or load(*a, **k)
-    )
+def test_the_host_is_told_of_the_lower_memory_need(thyme, memory_need):
     model = thyme.model("wan")
-    for each in (model, thyme.both(model), model):
-        thyme.sample(each)
-    assert asked[1] < asked[0] / 2
-    assert asked[2] == asked[0]
+    stock = memory_need(model)
+    assert memory_need(thyme.both(model)) < stock / 2
+    assert memory_need(model) == stock

@@ -79,7 +79,7 @@ def test_each_of_the_linears_that_share_their_rows_gets_its_turn(host, thyme, la
     model = thyme.both(host.load("loud-input", state))
     thyme.sample(model, steps=7, cfg=1.0)
     findings = host.module("patches.report.record").last_run(model).findings
-    assert (findings["blocks.0", "linears"].moves, findings["blocks.1", "linears"].moves) == ([], ["exact"])
+    assert (findings["linears"]["blocks.0"].moves, findings["linears"]["blocks.1"].moves) == ([], ["exact"])
 
 
 def test_chunks_do_not_change_what_it_sees(thyme, seen, chunk_rows):

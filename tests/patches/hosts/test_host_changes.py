@@ -1,4 +1,4 @@
-"""The host changes monthly. Known changes run at full speed; unknown ones step down to its own code."""
+"""The host changes monthly. Known changes run at full speed; unknown ones fall back to its own code."""
 
 import functools
 import inspect
@@ -218,7 +218,7 @@ def test_an_argument_that_we_have_never_seen_goes_to_the_hosts_code(thyme, h3, u
         ("MLP", {"attention": 2, "linear": 4}),
     ],
 )
-def test_a_forward_that_computes_something_new_steps_down(thyme, h3, update_host, ran, notices, name, levels):
+def test_a_forward_that_computes_something_new_falls_back(thyme, h3, update_host, ran, notices, name, levels):
     earlier = getattr(h3, name).forward
 
     @functools.wraps(earlier)
@@ -253,7 +253,7 @@ def test_a_kind_of_patch_that_the_host_has_learnt_to_run_keeps_its_effect(thyme,
     assert "a kind of patch that Thyme does not know" in notices()
 
 
-def test_a_block_that_is_built_in_a_new_way_steps_down(thyme, h3, update_host, ran, notices):
+def test_a_block_that_is_built_in_a_new_way_falls_back(thyme, h3, update_host, ran, notices):
     model, stock = thyme.model("h3"), thyme.stock("h3")
 
     def __init__(self, config):  # noqa: N807

@@ -181,7 +181,7 @@ def test_each_multi_gpu_clone_runs_fused_int8_blocks_with_the_lora_in_its_thread
         result = executor(*args, **kwargs)
         block = executor.class_obj.diffusion_model.blocks[0]
         layer = block.mlp.fc1 if family == "h3" else block.ffn[0]
-        seen[executor.class_obj] = block.forward.stepped_down, layer.weight.storage_dtype, threading.current_thread()
+        seen[executor.class_obj] = block.forward.fell_back, layer.weight.storage_dtype, threading.current_thread()
         return result
 
     # The node fails on the entry that an earlier test's clones leave in this list.
@@ -197,6 +197,6 @@ def test_each_multi_gpu_clone_runs_fused_int8_blocks_with_the_lora_in_its_thread
     model = thyme.wrapped(thyme.with_lora(combine(split, thyme.load(family)), lora), watch)
     assert relative_error(thyme.sample(model, cfg=2.0), expected) < 0.015
     assert len(seen) == (1 if GPU else 2)
-    for stepped_down, kind, thread in seen.values():
-        assert (stepped_down, kind) == (False, torch.int8)
+    for fell_back, kind, thread in seen.values():
+        assert (fell_back, kind) == (False, torch.int8)
         assert thread is not threading.main_thread()

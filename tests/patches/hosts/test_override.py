@@ -73,11 +73,12 @@ def attend(host):
     """The host's attention with our override, and without."""
     from comfy.ldm.modules.attention import attention_pytorch
 
-    run = host.module("patches.blocks.context").BlockContext(
-        None, None, "fast", False, "thyme" if GPU else "reference", "auto", None
+    settings = host.module("patches.settings").Settings("fast", attention_backend="thyme" if GPU else "reference")
+    comfy = host.module("patches.hosts.comfy.host").Comfy(set())
+    config = host.module("patches.blocks.context").Config(settings, comfy, DEVICE, None, None)
+    override = host.module("patches.hosts.comfy.override").Override(
+        host.module("patches.guard.guard").Guard(config, {}), None
     )
-    guard = host.module("patches.guard.guard").Guard(run, host.module("patches.settings").Settings(), None)
-    override = host.module("patches.hosts.comfy.override").Override(guard, None)
     options = {"optimized_attention_override": override}
     return lambda *args, **kwargs: [
         attention_pytorch(*args, **kwargs, transformer_options=each) for each in (options, {})

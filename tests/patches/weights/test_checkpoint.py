@@ -126,19 +126,19 @@ def test_loras_are_left_out_even_while_loaded_and_the_node_says_so(thyme, save, 
 def test_no_converted_layer_outlives_the_next(host, thyme, save, monkeypatch):
     from torch.multiprocessing.reductions import StorageWeakRef
 
-    convert, made, alive = host.module("patches.weights.convert"), [], []
-    converted = convert._converted
+    convert, made, alive = host.module("patches.hosts.comfy.convert"), [], []
+    converted = convert.converted
 
     def watched(*args):
         alive.append(sum(not codes.expired() for codes in made))
-        layer = converted(*args)
-        made.append(StorageWeakRef(layer.weight._qdata.untyped_storage()))
-        return layer
+        codes, scales = converted(*args)
+        made.append(StorageWeakRef(codes.untyped_storage()))
+        return codes, scales
 
-    monkeypatch.setattr(convert, "_converted", watched)
+    monkeypatch.setattr(convert, "converted", watched)
     save(thyme.load("wan"))
     assert len(made) == 20
-    assert max(alive) == 1
+    assert max(alive) <= 1
 
 
 def test_saving_again_makes_a_new_file(thyme, save):

@@ -179,7 +179,7 @@ def test_any_heads_of_a_fused_projection_are_what_the_hosts_kernel_gives(
     x, expected = x.flatten(0, -2), expected.flatten(0, -2)
 
     def by_heads(network, _):
-        with weights.WeightLease(None, x) as held:
+        with weights.ComfyLease(None, [], x) as held:
             weight = held.linear(weights.Layer(network.get_submodule(path), exact=False))
             heads = [
                 weight.outputs(start, stop) for start, stop in itertools.pairwise((0, 128, 384, expected.shape[1]))
@@ -205,7 +205,9 @@ def test_the_attention_patch_alone_streams_fp8_on_the_hosts_kernel(
     assert all(weight.quantizes_input for weight, _ in inputs)
 
 
-def test_under_torch_compile_it_steps_down_to_what_the_compiler_can_trace(host, thyme, notices, card_with_kernels):
+def test_under_torch_compile_it_falls_back_to_what_the_compiler_can_trace(
+    host, thyme, notices, memory_need, card_with_kernels
+):
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 
     card_with_kernels(True)
@@ -218,9 +220,7 @@ def test_under_torch_compile_it_steps_down_to_what_the_compiler_can_trace(host, 
     finally:
         torch.compiler.reset()
     assert "torch.compile cannot trace" in notices()
-    estimate = host.module("patches.hosts.comfy.memory_estimate")
-    assert estimate._will_stream(model)
-    assert not estimate._will_stream(compiled)
+    assert memory_need(model) < memory_need(compiled) / 2
 
 
 def recording(function, calls):
@@ -235,7 +235,7 @@ def test_no_chunk_size_changes_how_nvfp4_rounds_its_activations(host, thyme, car
     x = x[0] * torch.logspace(-1, 1, x.shape[1]).to(x)[:, None]
 
     def whole_and_in_chunks(network, _):
-        with weights.WeightLease(None, x) as held:
+        with weights.ComfyLease(None, [], x) as held:
             weight = held.linear(weights.Layer(network.get_submodule(path), exact=False))
             return weight.multiply(x), torch.cat([weight.multiply(part) for part in x.split(128)])
 

@@ -96,15 +96,13 @@ def wrapper(request):
 @pytest.fixture
 def fused(host, monkeypatch):
     """The blocks that have run fused, in order."""
-    seen, kind = [], host.module("patches.hosts.wan_wrapper.block").FusedBlock
-    run = kind.__call__
+    seen, wrapper = [], host.module("patches.hosts.wan_wrapper.family").Wrapper
 
-    def recording(self, x, call):
-        if "grid_sizes" in call:  # the probe gives none
-            seen.append(self.block)
-        return run(self, x, call)
+    def run(self, forward, *args, run=wrapper.run):
+        seen.extend([forward.module] * (forward.level == "block"))
+        return run(self, forward, *args)
 
-    monkeypatch.setattr(kind, "__call__", recording)
+    monkeypatch.setattr(wrapper, "run", run)
     return seen
 
 

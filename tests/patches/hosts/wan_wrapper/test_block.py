@@ -108,9 +108,9 @@ def test_the_head_is_the_wrappers(wrapper, host, monkeypatch, timesteps):
     wrapper.sample(model, force_offload=False)
     head = model.model.diffusion_model.head
     x, e = (noise(*shape, head.dim).to(head.head.weight) for shape in ((1, 300), timesteps))
-    assert "forward" in vars(head)
+    forward = host.module("patches.hosts.wan_wrapper.outer").HeadForward(head, None).forward
     with torch.inference_mode():
-        assert relative_error(head(x, e), type(head).forward(head, x, e)) < 0.002
+        assert relative_error(forward(x, e), head(x, e)) < 0.002
 
 
 def test_slicing_the_head_leaves_the_sample_as_it_is(wrapper, host, monkeypatch):
@@ -131,7 +131,7 @@ def test_an_embedding_that_does_more_than_cut_patches_stays_the_wrappers(wrapper
     model = wrapper.model()
     monkeypatch.setattr(model.model.diffusion_model.original_patch_embedding, "dilation", (2, 1, 1))
     assert_agrees(wrapper, model)
-    assert "Conv3d runs WanVideoWrapper's own forward" in notices()
+    assert "it does more than cut patches" in notices()
 
 
 def test_a_block_with_a_hook_inside_is_not_fused(wrapper, fused, notices):

@@ -1,0 +1,99 @@
+"""Self-attention over groups of heads, for a backend that wants whole 16-bit K and V."""
+
+import torch
+from torch import Tensor
+
+from ...kernels.attention.norm_rope import NO_NORM_ROPE, NormRope
+from ...kernels.linear.operands import Rows
+from .sequence import OUTPUT, K, Q, Sequence, Span, V
+
+# What a backend holds for each channel of a head group: K, V and the output, their normed copies, and the codes.
+_GROUP_TENSORS = 6
+
+Chunks = list[tuple[Span, slice]]
+
+
+def attend(sequence: Sequence) -> None:
+    context, like = sequence.context, sequence.spans[-1].sublayer.source
+    row_bytes = 4 * like.element_size() * sequence.heads * sequence.head_size
+    split = context.config.chunks.chunks
+    chunks = [
+        (span, part) for span in sequence.spans for part in split(span.sublayer.source, row_bytes, sequence.tilings)
+    ]
+    attended = _attend_in_groups(sequence, chunks, like).flatten(2)[0]
+    if sequence.sampled is not None:
+        sequence.sample_outputs(sequence.sampled, attended[sequence.sampled.index])
+    for span, part in chunks:
+        span.sublayer.write(part, Rows(attended[span.in_sequence(part)]), span.weights[OUTPUT], context)
+
+
+def _attend_in_groups(sequence: Sequence, chunks: Chunks, like: Tensor) -> Tensor:
+    """Each group's output takes the place of its queries."""
+    inputs, spans, size = [span.sublayer.read(part) for span, part in chunks], sequence.spans, sequence.head_size
+
+    def project(weight: int, heads: slice) -> Tensor:
+        out = like.new_empty(spans[-1].in_sequence().stop, (heads.stop - heads.start) * size)
+        for (span, part), rows in zip(chunks, inputs, strict=True):
+            some = span.weights[weight].outputs(heads.start * size, heads.stop * size)
+            sequence.context.project(rows, some, out[span.in_sequence(part)])
+        return out.view(1, len(out), -1, size)
+
+    every_head = slice(0, sequence.heads)
+    q, q_norm_rope = _ready(sequence, project(Q, every_head), [span.q_norm_rope for span in spans])
+    k, k_norm_rope = None, spans[0].k_norm_rope
+    # A norm over all heads needs all of K first. Keeping it is faster than projecting it twice.
+    if len(spans) > 1 or _spans_heads(k_norm_rope):
+        k, k_norm_rope = _ready(sequence, project(K, every_head), [span.k_norm_rope for span in spans])
+    head_bytes = _GROUP_TENSORS * q.shape[1] * size * q.element_size()
+    for group in sequence.context.config.chunks.head_groups(like, sequence.heads, head_bytes):
+        q[:, :, group] = _attend_group(
+            sequence,
+            q[:, :, group],
+            _unpadded(spans, project(K, group) if k is None else k[:, :, group]),
+            _unpadded(spans, project(V, group)),
+            _for_heads(q_norm_rope, group),
+            _for_heads(k_norm_rope, group),
+            group,
+        )
+    return q
+
+
+def _ready(sequence: Sequence, x: Tensor, norm_ropes: list[NormRope]) -> tuple[Tensor, NormRope]:
+    """All heads of Q or K, and what is still to be done to a group of them. A backend takes one norm and RoPE."""
+    if len(norm_ropes) > 1 or sequence.spans[0].keys < x.shape[1]:
+        for span, norm_rope in zip(sequence.spans, norm_ropes, strict=True):
+            x[:, span.in_sequence()] = sequence.backend.apply_norm_rope(x[:, span.in_sequence()], norm_rope)
+        return x, NO_NORM_ROPE
+    if not _spans_heads(norm_ropes[0]):
+        return x, norm_ropes[0]
+    lengths = torch.linalg.vector_norm(x.flatten(2), dim=2, dtype=torch.float32)
+    return x, norm_ropes[0]._replace(mean_square=lengths.square() / (x.shape[2] * x.shape[3]))
+
+
+def _unpadded(spans: list[Span], x: Tensor) -> Tensor:
+    if sum(span.keys for span in spans) == x.shape[1]:
+        return x
+    return torch.cat([x[:, span.start : span.start + span.keys] for span in spans], 1)
+
+
+def _attend_group(
+    sequence: Sequence, q: Tensor, k: Tensor, v: Tensor, q_norm_rope: NormRope, k_norm_rope: NormRope, heads: slice
+) -> Tensor:
+    backend, context, k_norm_rope = sequence.backend, sequence.context, k_norm_rope.at(slice(k.shape[1]))
+    if backend.name == "exact":
+        q, k = backend.apply_norm_rope(q, q_norm_rope), backend.apply_norm_rope(k, k_norm_rope)
+        return context.config.exact_attention(q.flatten(2), k.flatten(2), v.flatten(2), q.shape[2]).view(q.shape)
+    out = backend.attend_with_norm_rope(q, k, v, q_norm_rope, k_norm_rope, q.shape[3] ** -0.5, context.precision)
+    if sequence.sampled and sequence.sampled_q is not None:
+        found, keys = out[0, sequence.sampled.index], backend.apply_norm_rope(k, k_norm_rope)[0]
+        sequence.sampled.sampler.whole_attention(sequence.sampled_q[:, heads], keys, v[0], None, found)
+    return out
+
+
+def _spans_heads(norm_rope: NormRope) -> bool:
+    return norm_rope.weight is not None and norm_rope.weight.ndim == 2
+
+
+def _for_heads(norm_rope: NormRope, heads: slice) -> NormRope:
+    weight = norm_rope.weight
+    return norm_rope if weight is None or weight.ndim == 1 else norm_rope._replace(weight=weight[heads])

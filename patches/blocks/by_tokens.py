@@ -1,0 +1,90 @@
+"""Self-attention over chunks of tokens: every segment fills one PreparedKV, and then its queries attend to that."""
+
+import torch
+from torch import Tensor
+
+from ...kernels.attention.backend import Sample, sample_positions
+from ...kernels.attention.exact_rows import ExactRows
+from ...kernels.attention.norm_rope import NO_NORM_ROPE
+from ...kernels.attention.prepared import PreparedKV
+from ...kernels.linear.operands import Rows
+from . import waves
+from .chunks import KEY_BLOCK
+from .kv_cache import KVCache
+from .sequence import OUTPUT, K, Q, Sequence, Span, V
+
+
+def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
+    kv, chunks = _empty_kv(sequence, cache, item), sequence.context.config.chunks
+    (projection, output), tile, source = (
+        sequence.tilings,
+        sequence.backend.query_tile,
+        sequence.spans[-1].sublayer.source,
+    )
+    # At its fullest a chunk holds x's codes, Q, Q's codes and the output.
+    row_bytes = source.shape[1] + sequence.heads * sequence.head_size * (2 * source.element_size() + 1)
+    # Cached keys are no longer there to attend to exactly.
+    exact = None if sequence.sampled_q is None or kv.length else ExactRows(sequence.sampled_q, kv.dim**-0.5)
+    whole: dict[int, Rows] = {}  # a segment of one chunk is quantised only once
+    for span in (span for span in sequence.spans if span.keys):
+        keys = span.sublayer.source[: span.keys]
+        for part in chunks.chunks_beside_keys(keys, row_bytes, (projection, projection), early=kv.length % KEY_BLOCK):
+            rows = span.sublayer.read(part)
+            _fill(sequence, span, kv, rows, part, exact)
+            if part.stop - part.start == len(span.sublayer.source):
+                whole[span.start] = rows
+            del rows
+
+    tilings, found = (projection, waves.of_attention(tile, sequence.heads, kv.dim, kv.length), output), []
+    for span in sequence.spans:
+        kept, source = whole.pop(span.start, None), span.sublayer.source
+        for part in [slice(0, len(source))] if kept else chunks.chunks_beside_keys(source, row_bytes, tilings, tile):
+            attended = _attend(sequence, span, kv, kept or span.sublayer.read(part), part)
+            if sequence.sampled is not None:
+                found.append(attended[sequence.sampled.within(span.in_sequence(part))[1]])
+            span.sublayer.write(part, Rows(attended), span.weights[OUTPUT], sequence.context)
+            del attended  # before the next chunk's is made
+    if sequence.sampled is not None:
+        sequence.sample_outputs(sequence.sampled, sampled := torch.cat(found))
+        if exact is not None:
+            sequence.sampled.sampler.attention(sampled.unflatten(1, (sequence.heads, -1)), exact)
+
+
+def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int) -> PreparedKV:
+    """It holds nothing but a cache's earlier frames."""
+    if cache is None:
+        return _allocate(sequence, sum(span.keys for span in sequence.spans))
+    if cache["end"]:
+        cache.prepared[item].truncate(cache["end"])
+    else:
+        cache.prepared.pop(item, None)  # the first frames set the statistics again at each of their steps
+        cache.prepared[item] = _allocate(sequence, cache.capacity)
+    return cache.prepared[item]
+
+
+def _allocate(sequence: Sequence, capacity: int) -> PreparedKV:
+    backend, samples = sequence.backend, []
+    every = sample_positions(sum(span.keys for span in sequence.spans))
+    for span in (span for span in sequence.spans if span.keys > every.start):
+        part = slice(every.start, span.keys, every.step)
+        rows = span.sublayer.read(part)
+        k = backend.apply_norm_rope(sequence.project(rows, span.weights[K]), span.k_norm_rope.at(part))
+        q = backend.apply_norm_rope(sequence.project(rows, span.weights[Q]), span.q_norm_rope.at(part))
+        samples.append(Sample(k, sequence.project(rows, span.weights[V]), q))
+    sample = samples[0] if len(samples) == 1 else Sample(*(torch.cat(each, 1) for each in zip(*samples, strict=True)))
+    return backend.allocate(sample, capacity, sequence.context.precision)
+
+
+def _fill(sequence: Sequence, span: Span, kv: PreparedKV, rows: Rows, part: slice, exact: ExactRows | None) -> None:
+    k, norm_rope = sequence.project(rows, span.weights[K]), span.k_norm_rope.at(part)
+    if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
+        k, norm_rope = sequence.backend.apply_norm_rope(k, norm_rope), NO_NORM_ROPE
+    v = sequence.project(rows, span.weights[V])
+    kv.fill(k, v, kv.length, norm_rope)
+    if exact is not None:
+        exact.add(k[0], v[0])
+
+
+def _attend(sequence: Sequence, span: Span, kv: PreparedKV, rows: Rows, part: slice) -> Tensor:
+    attended = kv.attend(sequence.project(rows, span.weights[Q]), kv.dim**-0.5, span.q_norm_rope.at(part))
+    return attended.view(attended.shape[1], -1)

@@ -1,0 +1,92 @@
+"""ComfyUI, as the blocks and the plan see it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.model_management
+import comfy.ops
+from comfy.ldm.modules import attention
+from comfy.utils import set_attr
+from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
+from torch import Tensor
+
+from ...blocks.chunks import ChunkPlanner
+from ...blocks.context import Config
+from ...blocks.host import Host, WeightLease
+from ...models import family_of
+from ...models.family import module_names, uncompiled
+from ...plan import Plan, make_plan
+from ...settings import Module, Patcher, settings_of
+from ...weights.lora import WeightPatches
+from . import formats, override
+from .lease import ComfyLease, Layer, dynamic_states
+
+
+@contextlib.contextmanager
+def patches_applied(model: Patcher) -> Iterator[None]:
+    """The modules as this clone will sample with them: with its object patches and injections, and no other clone's."""
+    with contextlib.ExitStack() as undo:
+        for clone in filter(model.is_clone, [model, *comfy.model_management.loaded_models()]):
+            undo.callback(clone.inject_model if clone.is_injected else clone.eject_model)
+            clone.eject_model()
+        for path, value in (*model.object_patches_backup.items(), *model.object_patches.items()):
+            undo.callback(set_attr, model.model, path, set_attr(model.model, path, value))
+        undo.callback(model.eject_model)
+        model.inject_model()
+        yield
+
+
+def is_compiled(model: Patcher) -> bool:
+    return TORCH_COMPILE_KWARGS in model.model_options
+
+
+def plan_for(model: Patcher) -> Plan:
+    settings, network = settings_of(model), uncompiled(model.model.diffusion_model)
+    exact = settings.linears.exact if settings.linears else ()
+    host = Comfy({part for part, name in module_names(network).items() if name in exact})
+    # Rounded down to a power of two, so that a compiled model sees the same number from run to run.
+    chunks = ChunkPlanner(settings.memory, 1 << max(int(model.get_free_memory(model.load_device)), 1).bit_length() - 1)
+    exact_attention = functools.partial(attention.optimized_attention, low_precision_attention=False)
+    config = Config(settings, host, model.load_device, model.model.get_dtype_inference(), chunks, exact_attention)
+    return make_plan(network, family_of(network), config)
+
+
+class Comfy(Host):
+    name, packages = "ComfyUI", ("comfy.", "torch.nn.")
+    plain = staticmethod(formats.plain)
+    check_interrupt = staticmethod(comfy.ops.run_every_op)
+    foreign_attention = staticmethod(override.foreign_attention)
+
+    def __init__(self, exact_layers: set[Module]) -> None:
+        self.exact_layers = exact_layers
+
+    def lessor(self, module: Module | None = None) -> Callable[[Tensor], WeightLease]:
+        return functools.partial(ComfyLease, module, [] if module is None else dynamic_states(module))
+
+    def layer(self, module: Module) -> Layer:
+        return Layer(module, module in self.exact_layers)
+
+    def why_unfit(self, part: Module) -> str | None:
+        if override.chooses_sparse_attention(part):
+            return "the checkpoint chooses its own attention"
+        cause = hasattr(part, "in_features") and formats.why_unstreamable(part)
+        return f"its linears must be called, as {cause}" if cause else None
+
+    def is_int8(self, layer: Module) -> bool:
+        return formats.is_convrot(getattr(layer, "weight", None))
+
+    def why_not_int8(self, layer: Module) -> str | None:
+        if not self.is_int8(layer):
+            return f"not converted: {formats.why_unconvertible(layer) or 'another pack has patched them'}"
+        if Layer(layer, exact=False).int8_dtype is None:
+            return "exact, as the checkpoint asks"
+        whole = any(isinstance(each, WeightPatches) and not each.is_low_rank() for each in layer.weight_function)
+        return "exact, for a weight patch" if whole else None
+
+    def is_traceable(self, part: Module) -> bool:
+        return not hasattr(part, "in_features") or formats.is_traceable(part)
+
+    def run(self, forward: Any, x: Any, call: dict[str, Any]) -> Any:
+        return forward.forward(formats.plain(x), **{name: formats.plain(value) for name, value in call.items()})
