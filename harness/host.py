@@ -1,6 +1,7 @@
 """A real ComfyUI in this process: on the GPU with dynamic VRAM where there is one, else on the CPU.
 
 COMFYUI_PATH names the checkout; without it, the one that `dev.py` fetched is used.
+PYTORCH_CUDA_ALLOC_CONF=backend:native is ComfyUI's --disable-cuda-malloc.
 THYME_CLASSIC_VRAM=1 chooses ComfyUI's classic memory management on a GPU.
 ComfyUI reads its flags as it is imported, so its modules are imported late here, and a process has one host.
 """
@@ -150,6 +151,7 @@ def _boot(path: Path, base_directory: Path) -> ModuleType:
     from comfy.cli_args import args
 
     args.cpu = not torch.cuda.is_available()
+    args.cuda_malloc = not args.cpu and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
     args.base_directory = str(base_directory)
     dynamic = not args.cpu and os.environ.get("THYME_CLASSIC_VRAM") != "1"
     args.disable_dynamic_vram = not dynamic

@@ -46,8 +46,8 @@ class Dispatcher(Generic[B]):
         known = journal.decisions[self.operation] if journal else self._choices
         if (decision := known.get(key)) is None:
             decision = known[key] = self._choices[key] = self._choices.get(key) or self._search(requested, call)
-            if decision.fallback is not None:
-                notice(decision.fallback)
+        if decision.fallback is not None:
+            notice(decision.fallback)
         return decision
 
     def require(self, requested: str, device: torch.device) -> None:

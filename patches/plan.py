@@ -10,9 +10,9 @@ import torch
 
 from .blocks.context import BlockContext, Config
 from .hosts import parity
-from .hosts.foreign import Watch, watch
+from .hosts.foreign import Inspector, Watch, pack_of
 from .models.family import Family, module_names
-from .models.replacement import ATTENTION, BLOCK, MLP, LinearForward, Replacement
+from .models.replacement import ATTENTION, BLOCK, MLP, CalledMlp, LinearForward, MlpForward, Relay, Replacement
 from .settings import Module, Options
 
 _NEEDS = {"attn1_patch": "needs whole Q and K"}
@@ -21,11 +21,14 @@ _NEEDS = {"attn1_patch": "needs whole Q and K"}
 class Choice:
     """One forward of ours, and the one place that decides whether it runs or the host's code does."""
 
-    def __init__(self, replacement: Replacement, block: str, passed: set[type] | None) -> None:
+    def __init__(self, replacement: Replacement, block: str, inspector: Inspector, passed: set[type] | None) -> None:
         self.replacement, self.block = replacement, block
         self.host, parts = replacement.context.host, replacement.bypassed()
-        self.patched_by = watch(self.host, parts)
-        self.barred = _why_barred(replacement, self.patched_by, passed)
+        sources = list(filter(None, map(self.host.source_of, parts)))
+        self.patched_by = inspector.watch(replacement.module, replacement.method, parts + sources)
+        self.fell_back = False  # in any call so far
+        self.hidden: str | None = None  # a pack whose patches a compiled forward would not show
+        self.barred = _why_barred(replacement, inspector, self.patched_by, passed)
         self.subject = f"{type(replacement.module).__name__} runs {self.host.name}'s own {replacement.method}"
         self.traceable = all(map(self.host.is_traceable, parts))
         self.names, _ = _parameters(replacement.hosts_method)
@@ -38,10 +41,13 @@ class Choice:
             return self.barred
         if pack := self.patched_by():
             return f"{pack} has patched inside it"
+        if traced and self.hidden:
+            return f"torch.compile hides whether {self.hidden} patches it"
         if self.replacement.level in (BLOCK, ATTENTION) and (pack := self.host.foreign_attention(options)):
             return f"the attention of {pack} needs whole Q and K"
         if kind := next(filter(options.get("patches", {}).get, self.skipped_patches), None):
-            return f"another pack's {kind} {_NEEDS.get(kind, 'is a kind of patch that Thyme does not know')}"
+            pack = "another pack" if torch.compiler.is_compiling() else pack_of(options["patches"][kind][0])
+            return f"the {kind} of {pack} {_NEEDS.get(kind, 'is a kind of patch that Thyme does not know')}"
         return "torch.compile cannot trace Thyme's with these weights" if traced and not self.traceable else None
 
     def for_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str | None, Any, dict[str, Any]]:
@@ -58,6 +64,7 @@ class Choice:
 class Plan:
     config: Config
     network: Module
+    inspector: Inspector
     blocks: dict[str, Module]
     layers: dict[str, Module]  # the linears that were asked for in INT8
     contexts: dict[str, BlockContext]  # each block has its own, so that the guard can move it alone
@@ -84,8 +91,11 @@ def make_plan(network: Module, family: Family | None, config: Config) -> Plan:
     """For the network as it stands, with other packs' patches on it."""
     settings, host, names = config.settings, config.host, module_names(network)
     blocks = {names[block]: block for block in family.blocks(network)} if family else {}
-    loop = [(network, name) for name in (family.loop_methods if family else ()) if hasattr(network, name)]
-    config = replace(config, loop_patched_by=watch(host, (), loop), blocks_patched_by=watch(host, [*blocks.values()]))
+    loop_methods = family.loop_methods if family else ()
+    inspector = Inspector(host.packages)
+    loop = inspector.watch_methods([network], [name for name in loop_methods if hasattr(network, name)])
+    calls = inspector.watch_methods([*blocks.values()], ["forward"], hooks=True)
+    config = replace(config, loop_patched_by=loop, blocks_patched_by=calls)
     contexts = {name: BlockContext(config) for name in blocks}
     wanted = set(settings.linears.layers if settings.linears else ())
     layers = {name: part for part, name in names.items() if name in wanted}
@@ -95,23 +105,34 @@ def make_plan(network: Module, family: Family | None, config: Config) -> Plan:
     for name, layer in layers.items():
         if host.is_int8(layer):
             block = ".".join(name.split(".")[:2])
-            found.append((block, LinearForward(layer, contexts[block])))
+            found += [(block, each) for each in _linear_forwards(layer, contexts[block])]
     if family and (settings.precision or settings.linears):
-        passed = parity.passing_forwards(family, network, config)
+        passed = parity.passing_forwards(family, network, config, inspector)
         for name, block in blocks.items():
             forwards = family.block_forwards(network, block, contexts[name])
-            found += [(name, forward) for forward in forwards]
+            found += [(name, forward) for forward in (*_called_mlps(forwards, passed), *forwards)]
             if settings.fuses_blocks and all(forward.level != BLOCK for forward in forwards):
                 notes.append(f"{type(block).__name__} runs {host.name}'s own forward: Thyme does not fuse its kind")
         found += [("", forward) for forward in family.outer_forwards(network, BlockContext(config))]
 
-    choices = [Choice(forward, block, passed) for block, forward in found]
-    return Plan(config, network, blocks, layers, contexts, choices, notes)
+    choices = [Choice(forward, block, inspector, passed) for block, forward in found]
+    return Plan(config, network, inspector, blocks, layers, contexts, choices, notes)
 
 
-def _why_barred(forward: Replacement, patched_by: Watch, passed: set[type] | None) -> str | None:
+def _linear_forwards(layer: Module, context: BlockContext) -> list[Replacement]:
+    if (source := context.host.source_of(layer)) is None:
+        return [LinearForward(layer, context, layer)]
+    return [Relay(layer, context, source), LinearForward(source, context, layer)]
+
+
+def _called_mlps(forwards: list[Replacement], passed: set[type] | None) -> list[Replacement]:
+    mlps = [each.mlp for each in forwards if isinstance(each, MlpForward) and type(each) in (passed or ())]
+    return [CalledMlp(mlp) for mlp in mlps if mlp.context.host.source_of(mlp.linears[1])]
+
+
+def _why_barred(forward: Replacement, inspector: Inspector, patched_by: Watch, passed: set[type] | None) -> str | None:
     """What holds for the whole run."""
-    if pack := watch(forward.context.host, (), [(forward.module, forward.method)])():
+    if pack := inspector.watch_methods([forward.module], [forward.method])():
         return f"{pack} has replaced it"
     if cause := forward.why_unfit():
         return cause

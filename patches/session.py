@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,36 +19,44 @@ _INHERITED = "thyme_inherited_forward"
 
 
 class Installed(Ours):
-    """What stands on a module in place of its method."""
+    """What stands on a module in place of a method. One object serves every run, or torch.compile starts over."""
 
-    def __init__(self, choice: Choice) -> None:
-        self.choice, self.forward = choice, choice.replacement
-        self.active = self.fell_back = False
+    def __init__(self, module: Module, method: str) -> None:
+        self.module, self.method = weakref.ref(module), method
+        self.choices: list[Choice] = []  # tried in turn. None outside a run, though another pack may have kept this
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.active:  # another pack may have kept it beyond the run
-            cause, x, call = self.choice.for_call(args, kwargs)
+        for choice in self.choices:
+            cause, x, call = choice.for_call(args, kwargs)
             if cause is None:
-                return self.choice.host.run(self.forward, x, call)
-            self.fell_back = True
-            notice(f"{self.choice.subject}: {cause}")
-        return self.forward.host(*args, **kwargs)
+                return choice.host.run(choice.replacement, x, call)
+            choice.fell_back = True
+            notice(f"{choice.subject}: {cause}")
+        if self.choices:
+            return self.choices[0].replacement.host(*args, **kwargs)
+        return getattr(type(self.module()), self.method)(self.module(), *args, **kwargs)
 
-    @contextlib.contextmanager
-    def on_module(self) -> Iterator[None]:
-        module: Module = self.forward.module
-        owner, kind, state = self.forward.owner, module.__class__, module.__dict__
-        name = self.forward.method if owner is None else _INHERITED
-        displaced, state[name], self.active = state.get(name), self, True
-        module.__class__ = kind if owner is None else _calling_ours(kind, owner, self.forward.method)
-        try:
-            yield
-        finally:
-            module.__class__, self.active = kind, False
-            if state.get(name) is self:
-                del state[name]
-                if displaced is not None:
-                    state[name] = displaced
+
+_installed: "weakref.WeakKeyDictionary[Module, dict[str, Installed]]" = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def _on_module(choice: Choice) -> Iterator[None]:
+    forward: Any = choice.replacement
+    module, kind, state = forward.module, forward.module.__class__, forward.module.__dict__
+    ours = _installed.setdefault(module, {}).setdefault(forward.method, Installed(module, forward.method))
+    name = forward.method if forward.owner is None else _INHERITED
+    displaced, state[name] = state.get(name), ours
+    module.__class__ = kind if forward.owner is None else _calling_ours(kind, forward.owner, forward.method)
+    ours.choices.insert(0, choice)
+    try:
+        yield
+    finally:
+        module.__class__ = kind
+        ours.choices.remove(choice)
+        if state.get(name) is ours:
+            del state[name]
+            state.update({} if displaced is None else {name: displaced})
 
 
 @functools.cache
@@ -66,25 +75,30 @@ class Session(contextlib.ExitStack):
         self.is_compiled = is_compiled
         self.plan, self.journal, self.memory = plan, Journal(), Memory.before(plan.config.device)
         self.guard = Guard(plan.config, plan.contexts)
-        self.installed = [Installed(choice) for choice in plan.choices if not choice.barred]
         with self.journal.open():
             for message in (*plan.notes, *(f"{each.subject}: {each.barred}" for each in plan.choices if each.barred)):
                 notice(message)
 
     def __enter__(self) -> "Session":
-        for each in self.installed:
-            self.enter_context(each.on_module())
+        for choice in self.plan.choices:
+            if not choice.barred:
+                self.enter_context(_on_module(choice))
         return self
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """Around each forward, on its thread."""
-        if self.is_compiled:  # traced code cannot look for other packs' patches
-            self.plan.config.loop_patched_by(), self.plan.config.blocks_patched_by()
-            for choice in self.plan.choices:
-                choice.patched_by()
         with self.journal.open(), self.guard.forward():
             yield
+
+    def look_for_patches(self, hidden: str | None = None) -> None:
+        """Before a compiled forward, which cannot. It would not see those of a pack that is `hidden` inside it."""
+        config = self.plan.config
+        hidden = hidden or config.loop_patched_by()
+        config.blocks_patched_by()
+        for choice in self.plan.choices:
+            choice.patched_by()
+            choice.hidden = hidden
 
     def end_step(self, results: Iterable[object], repeat: Callable[[], object]) -> None:
         with self.journal.open():
@@ -93,13 +107,14 @@ class Session(contextlib.ExitStack):
             self.guard.end_step()
 
     def record(self, weight_patches: Counter[str] | None = None) -> Record:
-        fell_back = {*self.plan.choices} - {each.choice for each in self.installed if not each.fell_back}
+        fell_back = {choice for choice in self.plan.choices if choice.barred or choice.fell_back}
         return Record(
             {operation: dict(decisions) for operation, decisions in self.journal.decisions.items()},
             count_blocks(self.plan, fell_back),
             count_layers(self.plan, fell_back),
             Counter(weight_patches),
             list(self.journal.notices),
+            list(self.journal.remarks),
             self.memory
             and self.memory.after(self.plan.config.device, self.guard.samples.most_bytes if self.guard.samples else 0),
             self.is_compiled,

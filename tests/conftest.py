@@ -5,9 +5,9 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-import torch
 
-# Importing the harness registers `comfy_thyme`, and takes the root off the path again.
+# Importing the harness registers `comfy_thyme`, and takes the root off the path again. It comes before PyTorch,
+# whose allocator it chooses.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 harness_host = importlib.import_module("harness.host")
 
@@ -16,7 +16,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    if not harness_host.torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

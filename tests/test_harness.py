@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,12 @@ def test_a_lora_moves_the_sample_and_leaves_its_base_alone(host, make):
     before = host.sample(model, SIZE)
     assert relative_error(host.sample(host.with_lora(model, "lora", models.lora(state)), SIZE), before) > 0.05
     assert torch.equal(host.sample(model, SIZE), before)
+
+
+@pytest.mark.gpu
+def test_the_host_has_the_allocator_that_main_py_chooses(host):
+    from comfy.cli_args import args
+
+    wanted = os.environ["PYTORCH_CUDA_ALLOC_CONF"].rpartition("backend:")[2]
+    assert torch.cuda.get_allocator_backend() == wanted
+    assert args.cuda_malloc == (wanted == "cudaMallocAsync")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..backend import Call
 from ..dispatch import Dispatcher
-from ..notices import notice
+from ..notices import Journal, notice
 from ..tensors import check_choice, check_device, check_floating
 from .backend import CODES, RAGGED_OUTPUT, LinearBackend
 from .exact import ExactLinear
@@ -67,7 +67,10 @@ def quantize_weight(weight: Tensor) -> Quantized:
     check_floating("weight", weight)
     if weight.ndim != 2:
         raise ValueError(f"weight must be [out, in], not {list(weight.shape)}")
-    return quantize_rows(weight)
+    rows = _rows(weight, None)
+    with Journal(quiet=True).open():  # every backend gives the same codes, once, so none is a fallback
+        backend = _choose("auto", rows, (CODES,), rows.width)
+    return backend.quantize(rows)
 
 
 def low_rank(down: Tensor, up: Tensor) -> LowRank:

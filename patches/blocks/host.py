@@ -31,7 +31,7 @@ class WeightLease(ExitStack, ABC):
 
 class Host(ABC):
     name: str
-    packages: tuple[str, ...]
+    packages: tuple[str, ...]  # how the names of its Python modules begin
 
     @abstractmethod
     def lessor(self, module: Module | None = None) -> Callable[[Tensor], WeightLease]:
@@ -52,6 +52,10 @@ class Host(ABC):
     def why_not_int8(self, layer: Module) -> str | None:
         """How the layer runs instead, worded to follow a number."""
         return None if self.is_int8(layer) else "not converted"
+
+    def source_of(self, layer: Module) -> Module | None:
+        """The module that a converted layer stands in for, which another pack may have kept and may patch."""
+        return None
 
     def layer(self, module: Module) -> Any:
         """What a lease needs to know of a linear, worked out once."""

@@ -9,7 +9,7 @@ from .sublayer import Sublayer
 
 class Mlp:
     def __init__(self, module: Module, up: Module, activation: str, down: Module, context: BlockContext) -> None:
-        self.module, self.activation, self.context = module, activation, context
+        self.module, self.linears, self.activation, self.context = module, (up, down), activation, context
         self.lease, self.up, self.down = context.host.lessor(module), context.host.layer(up), context.host.layer(down)
         self.widths = (up.in_features, up.out_features, down.in_features)
         self.tilings = (waves.of_linear(up), waves.of_linear(down))

@@ -18,7 +18,7 @@ from ..blocks.context import BlockContext, Config, torch_attention
 from ..models.family import Family, Noise
 from ..models.replacement import Replacement
 from ..settings import Module
-from .foreign import watch
+from .foreign import Inspector
 
 _TOLERANCE = 0.01  # leaves room for a host that rounds something to 16 bits
 _FACTORY = {"operations": comfy.ops.mixed_precision_ops({}, torch.float32), "device": "cpu", "dtype": torch.float32}
@@ -28,7 +28,7 @@ _EXACT = {"optimized_attention_override": lambda _, *args, **kwargs: attention_b
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def passing_forwards(family: Family, network: Module, config: Config) -> set[type] | None:
+def passing_forwards(family: Family, network: Module, config: Config, inspector: Inspector) -> set[type] | None:
     """The kinds of forward that agree with the host's. None where it has changed so much that none can be compared."""
     generator = torch.Generator().manual_seed(0)
 
@@ -42,7 +42,7 @@ def passing_forwards(family: Family, network: Module, config: Config) -> set[typ
         forwards = family.block_forwards(network, with_random_weights(block, noise), context)
         calls = [(each, arguments | {"transformer_options": _EXACT}) for each in forwards if each.reimplements]
         calls += family.tiny_outer_forwards(network, noise, context)
-        return {type(each) for each, call in calls if _agrees(each, call)}
+        return {type(each) for each, call in calls if _agrees(each, call, inspector)}
     except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
         logging.getLogger("thyme").debug("Thyme cannot compare its forward with the host's", exc_info=True)
         return None
@@ -59,9 +59,9 @@ def with_random_weights(tiny: Module, noise: Noise) -> Module:
     return tiny
 
 
-def _agrees(forward: Replacement, arguments: dict[str, Any]) -> bool:
+def _agrees(forward: Replacement, arguments: dict[str, Any], inspector: Inspector) -> bool:
     """`arguments` are the block's, of which each part takes its own."""
-    if watch(forward.context.host, [forward.module, *forward.bypassed()])():
+    if inspector.watch(forward.module, forward.method, forward.bypassed())():
         return False  # another pack's code is not run, as it may count its calls
     x, taken = arguments["x"], inspect.signature(forward.hosts_method).parameters
     call = {name: value for name, value in arguments.items() if name in taken and name != "x"}

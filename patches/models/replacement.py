@@ -72,9 +72,12 @@ def why_not_attention(attention: SelfAttention, x: Tensor, call: Call) -> str | 
 class LinearForward(Replacement):
     level, reads_weights = LINEAR, True
 
-    def __init__(self, module: Module, context: BlockContext) -> None:
+    def __init__(self, module: Module, context: BlockContext, weights: Module) -> None:
         super().__init__(module, context)
-        self.lease, self.layer = context.host.lessor(), context.host.layer(module)
+        self.weights, self.lease, self.layer = weights, context.host.lessor(), context.host.layer(weights)
+
+    def why_unfit(self) -> str | None:
+        return self.context.host.why_unfit(self.weights)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
@@ -84,6 +87,33 @@ class LinearForward(Replacement):
                 sampler.linear(Rows(rows[sampler.tokens(len(rows)).index]), weight)
             y = self.context.project(Rows(rows), weight)
         return y.view(*x.shape[:-1], y.shape[1])
+
+
+class Relay(Replacement):
+    """On a converted layer. The call goes by way of its source, so that a patch or a hook on either has its effect."""
+
+    def __init__(self, module: Module, context: BlockContext, source: Module) -> None:
+        super().__init__(module, context)
+        self.source = source
+
+    def forward(self, x: Tensor, **call: Any) -> Tensor:
+        return self.source(x, **call)
+
+
+class CalledMlp(Replacement):
+    """The host's MLP reads an INT8 layer's weight without calling it, and would skip a patch that the source ran."""
+
+    def __init__(self, mlp: Mlp) -> None:
+        super().__init__(mlp.module, mlp.context)
+        self.up, self.down = mlp.linears
+        self.activation = mlp.activation
+
+    def bypassed(self) -> list[Module]:
+        return [part for part in self.module.children() if part not in (self.up, self.down)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = self.up(x)
+        return self.down(Rows(wide.flatten(0, -2), self.activation).dense().unflatten(0, wide.shape[:-1]))
 
 
 class MlpForward(Replacement):

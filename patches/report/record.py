@@ -39,6 +39,7 @@ class Record:
     layers: Counter[str]
     weight_patches: Counter[str]
     fallbacks: list[str]
+    remarks: list[str]
     memory: Memory | None  # None where PyTorch counts none
     compiled: bool
     findings: dict[str, dict[str, Finding]]  # by kind and block
@@ -80,7 +81,7 @@ def count_layers(plan: Plan, fell_back: Container[Choice]) -> Counter[str]:
         "exact, by keep_exact"
         if linears and name in linears.exact
         else "with INT8 weights, on a forward that is not Thyme's"
-        if layer in theirs
+        if layer in theirs or host.source_of(layer) in theirs
         else host.why_not_int8(layer) or "INT8"
         for name, layer in plan.layers.items()
     )

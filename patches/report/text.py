@@ -63,6 +63,7 @@ def _findings(record: Record, settings: Settings) -> dict[str, list[str]]:
         "Block linears": _counted(record.layers),
         "Weights with LoRAs or other patches": _counted(record.weight_patches),
         "Guard": [line for kind in (ATTENTION, LINEARS) for line in _guard(kind, record, settings)],
+        "Notes": record.remarks,
         "Fallbacks": (record.fallbacks + [_COMPILED] * record.compiled) or ["none"],
         "Attention backend": _backends(
             attention.dispatcher, settings.attention_backend, record.decisions.get("attention", {})

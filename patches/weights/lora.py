@@ -25,6 +25,7 @@ class WeightPatches:
         self.key, self.shape = key, (layer.out_features, layer.in_features)
         self.constant = self.patches = _effective(patches)
         self.side_branch: LowRank | None = None
+        self._tried: dict[int, tuple[Patch, bool]] = {}
         self._placement: tuple[torch.device, torch.dtype] | None = None
 
     def __call__(self, weight: Tensor) -> Tensor:
@@ -40,6 +41,9 @@ class WeightPatches:
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         self._placement, self.side_branch = (device, dtype), None
+        self.constant, self.patches = (
+            [each for each in some if self._fits(each, device)] for some in (self.constant, self.patches)
+        )
         factors = [_factors(patch, self.shape, device) for patch in self.patches if _is_low_rank(patch, self.shape)]
         if len(factors) < len(self.patches):
             notice("layers with a weight patch that is no plain LoRA run in 16 bits, so that it keeps its effect")
@@ -47,9 +51,24 @@ class WeightPatches:
             downs, ups = zip(*factors, strict=True)
             self.side_branch = linear.low_rank(torch.cat(downs).to(torch.float16), torch.cat(ups, 1).to(dtype))
 
+    def _fits(self, patch: Patch, device: torch.device) -> bool:
+        """The host logs a patch for another width, and leaves the weight as it is. Here it does so once."""
+        if patch[0] == 0 or _is_low_rank(patch, self.shape):
+            return True
+        if id(patch[1]) not in self._tried:
+            weight = torch.full(self.shape, 2.0**-10, device=device)
+            patched = comfy.lora.calculate_weight(
+                [patch], weight.clone(), self.key, weight.dtype, {self.key: [(weight, None)]}
+            )
+            self._tried[id(patch[1])] = patch, not torch.equal(patched, weight)
+        return self._tried[id(patch[1])][1]
+
     def is_low_rank(self) -> bool:
         """Whether a side branch stands for all of its patches."""
         return all(_is_low_rank(patch, self.shape) for patch in self.patches)
+
+    def is_ignored(self) -> bool:
+        return not self.patches and not all(fits for _, fits in self._tried.values())
 
     def release(self) -> None:
         self._placement = self.side_branch = None
@@ -67,7 +86,9 @@ def how_applied(model: Patcher, weight_patches: list[WeightPatches]) -> Counter[
     exact = {f"{NETWORK}{name}.weight" for name in linears.exact} if linears else set()
     means = dict.fromkeys(sorted({*model.patches, *scheduled}), "applied by ComfyUI, outside Thyme's INT8 layers")
     for patches in weight_patches:
-        if not patches.patches:
+        if patches.is_ignored():
+            means[patches.key] = "ignored, as by ComfyUI: they do not fit the layer"
+        elif not patches.patches:
             means[patches.key] = "scheduled, and off at the end" if patches.key in scheduled else "at strength 0"
         elif patches.is_low_rank() and patches.key not in exact:
             means[patches.key] = "as a 16-bit side branch beside the INT8 weight"

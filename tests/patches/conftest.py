@@ -185,7 +185,8 @@ def crossings(thyme, monkeypatch):
             comfy.ops, name, lambda s, *a, **k: counts.update(s if dynamic else [s]) or fetch(s, *a, **k)
         )
         result = thyme.sample(model, **options)
-        layers = [layer for layer in model.model.diffusion_model.blocks.modules() if hasattr(layer, "in_features")]
+        with thyme.host.module("patches.hosts.comfy.loaded_layers").layers_in_place(model):
+            layers = [layer for layer in model.model.diffusion_model.blocks.modules() if hasattr(layer, "in_features")]
         assert all(layer._v_signature is None if dynamic else layer.weight.is_cpu for layer in layers)
         return result, {counts[layer] for layer in layers}
 
@@ -196,9 +197,7 @@ def crossings(thyme, monkeypatch):
 def conversions(host, monkeypatch):
     """The paths of the layers that have been converted to INT8."""
     convert, paths = host.module("patches.hosts.comfy.convert"), []
-    monkeypatch.setattr(
-        convert, "int8_weight", lambda *args, run=convert.int8_weight: paths.append(args[1]) or run(*args)
-    )
+    monkeypatch.setattr(convert, "_read", lambda *args, run=convert._read: paths.append(args[1]) or run(*args))
     return paths
 
 

@@ -13,40 +13,55 @@ from torch import Tensor
 
 from ....kernels.linear.operands import GROUP, Quantized
 from ...settings import Module, Patcher
-from ...weights.convert import converted, with_progress
+from ...weights.convert import Converted, convert_all, quantized
 
 _FORMAT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": GROUP}).encode()
 
-# By source layer. It lasts as long as the source, so no change of LoRA or `keep_exact` converts a layer again.
-int8_forms: "weakref.WeakKeyDictionary[Module, Module]" = weakref.WeakKeyDictionary()
+# By source layer. They last as long as it does, so no change of LoRA or `keep_exact` converts a layer again.
+_converted: "weakref.WeakKeyDictionary[Module, Converted]" = weakref.WeakKeyDictionary()
+_dynamic_layers: "weakref.WeakKeyDictionary[Module, Module]" = weakref.WeakKeyDictionary()
 
 
-def int8_layers(model: Patcher, sources: dict[str, Module]) -> dict[str, Module]:
-    """The INT8 form of each source layer, by its path in the model."""
-    for path in with_progress([path for path, source in sources.items() if source not in int8_forms]):
-        source = sources[path]
-        state = int8_state(*int8_weight(model, path, source))
-        if source.bias is not None:
-            state["bias"] = _unpatched(model, path, source, "bias")
-        linear = _operations(model.model.get_dtype_inference()).Linear
-        layer = linear(source.in_features, source.out_features, source.bias is not None, device=model.offload_device)
-        layer.load_state_dict(state, strict=False)
-        comfy.model_management.archive_model_dtypes(layer)
-        int8_forms[source] = layer.requires_grad_(False).eval()
-    return {path: int8_forms[source] for path, source in sources.items()}
+def convert(model: Patcher, sources: dict[str, Module]) -> dict[str, Converted]:
+    """Each source layer's INT8 weight, by its path in the model."""
+    sizes = {path: source.weight.numel() for path, source in sources.items() if source not in _converted}
+    for path, result in convert_all(sizes, lambda path: _read(model, path, sources[path]), model.offload_device):
+        _converted[sources[path]] = result
+    return {path: _converted[source] for path, source in sources.items()}
 
 
 def int8_weight(model: Patcher, path: str, source: Module) -> Quantized:
-    if source in int8_forms:
-        return int8_forms[source].weight._qdata, int8_forms[source].weight._params.scale
-    comfy.model_management.free_memory(8 * source.weight.numel(), model.load_device)
-    weight = _unpatched(model, path, source, "weight").to(model.load_device)
-    return converted(weight.dequantize() if isinstance(weight, QuantizedTensor) else weight, model.offload_device)
+    """The same, without keeping a new one."""
+    return _converted[source][:2] if source in _converted else quantized(_read(model, path, source))
+
+
+def int8_layer(model: Patcher, path: str, source: Module) -> Module:
+    """Not loaded. Dynamic VRAM gives a module its addresses for good, so there it is the same one each time."""
+    if source in _dynamic_layers:
+        return _dynamic_layers[source]
+    state = int8_state(*_converted[source][:2])
+    if source.bias is not None:
+        state["bias"] = _unpatched(model, path, source, "bias")
+    linear = _operations(model.model.get_dtype_inference()).Linear
+    layer = linear(source.in_features, source.out_features, source.bias is not None, device=model.offload_device)
+    layer.load_state_dict(state, strict=False)
+    layer.requires_grad_(False).eval()
+    comfy.model_management.archive_model_dtypes(layer)
+    if model.is_dynamic():
+        _dynamic_layers[source] = layer
+    return layer
 
 
 def int8_state(codes: Tensor, scales: Tensor) -> dict[str, Tensor]:
     """A layer's entries in an INT8 checkpoint, but for its bias."""
     return {"weight": codes, "weight_scale": scales, "comfy_quant": torch.tensor(list(_FORMAT), dtype=torch.uint8)}
+
+
+def _read(model: Patcher, path: str, source: Module) -> Tensor:
+    if comfy.model_management.get_free_memory(model.load_device) < (needed := 8 * source.weight.numel()):
+        comfy.model_management.free_memory(needed, model.load_device)
+    weight = _unpatched(model, path, source, "weight").to(model.load_device)
+    return weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
 
 
 def _unpatched(model: Patcher, path: str, source: Module, parameter: str) -> Tensor:

@@ -10,14 +10,16 @@ from ....kernels.linear.operands import GROUP
 from ...settings import Module
 from ...weights.convert import why_width_stays
 from .native import is_row_major
+from .private import unless_changed
 
 
+@unless_changed(False, "INT8 layers run ComfyUI's own forward")
 def is_convrot(weight: Any) -> bool:
     """Whether our kernels take this weight's codes as they are."""
     if not isinstance(weight, QuantizedTensor) or weight._layout_cls != "TensorWiseINT8Layout":
         return False
     params = weight._params
-    rotated = params.convrot and params.convrot_groupsize == GROUP
+    rotated = weight._qdata.dtype == torch.int8 and params.convrot and params.convrot_groupsize == GROUP
     return rotated and is_row_major(weight) and params.scale.numel() == weight.shape[0]
 
 
@@ -33,6 +35,7 @@ def plain(value: Any) -> Any:
     return value
 
 
+@unless_changed(True, "quantised layers run ComfyUI's own forward")
 def has_host_kernel(layer: Module) -> bool:
     """Whether the host multiplies by this layer's weight on this card without dequantising it."""
     if isinstance(layer.weight, QuantizedTensor):

@@ -12,15 +12,18 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from ....kernels.notices import notice
+from ....kernels.notices import notice, remark
 from ...report.record import keep_for_clones
 from ...session import Session
-from ...settings import KEY, Module, Patcher
+from ...settings import KEY, Module, Patcher, settings_of
 from ...weights.lora import how_applied, patches_on
 from .. import trials
 from .host import is_compiled, plan_for
-from .memory_estimate import with_lower_estimate
-from .override import SLOT, Override, chooses_sparse_attention
+from .loaded_layers import LoadedLayers, withdraw_layers
+from .memory_estimate import FELL_BACK, with_lower_estimate
+from .other_packs import SLOT, chooses_sparse_attention, hidden_code, replaced_attention
+from .override import Override
+from .private import showing
 
 _SESSION = "thyme_session"
 
@@ -39,7 +42,7 @@ def hook(model: Patcher) -> None:
 class ComfySession(Session):
     def __init__(self, model: Patcher) -> None:
         super().__init__(plan_for(model), is_compiled(model))
-        config = self.plan.config
+        config, options = self.plan.config, model.model_options["transformer_options"]
         # The host ignores a checkpoint's choice of attention whenever the slot is taken.
         chosen = any(map(chooses_sparse_attention, self.plan.network.modules()))
         self.overrides_attention = config.settings.precision is not None and not chosen
@@ -47,10 +50,16 @@ class ComfySession(Session):
         with self.journal.open():
             if chosen and config.settings.precision is not None:
                 notice("the checkpoint chooses its own attention, which stays in place")
+            if self.overrides_attention and (replaced := replaced_attention(options)):
+                remark(f"Thyme's attention runs in place of {replaced}")
+            for message in getattr(model, "remarks", ()):
+                remark(message)
             for patches in self.weight_patches:
                 patches.place(config.device, config.dtype)
                 self.callback(patches.release)
-        self.journal.decisions.clear()  # placing LoRAs calls kernels too
+        for layer in self.plan.layers.values():
+            if source := config.host.source_of(layer):  # a pack that has kept it may still read its weight
+                self.enter_context(showing(source, comfy_cast_weights=True, weight_function=layer.weight_function))
 
 
 def _begin_sampling(model: Patcher) -> None:
@@ -58,41 +67,57 @@ def _begin_sampling(model: Patcher) -> None:
     if comfy.model_management.in_training:
         notice("training runs ComfyUI's own forwards, as Thyme's have no gradients")
     else:
-        setattr(model.model, _SESSION, ComfySession(model).__enter__())
+        with contextlib.ExitStack() as undo:
+            undo.callback(withdraw_layers, model)
+            if settings_of(model).linears and (loaded := LoadedLayers.of(model)):
+                loaded.place()
+            session = undo.enter_context(ComfySession(model))
+            setattr(model.model, _SESSION, (session, undo.pop_all()))
 
 
 def _end_sampling(model: Patcher) -> None:
-    if (session := vars(model.model).pop(_SESSION, None)) is not None:
-        with contextlib.closing(session):
-            keep_for_clones(model, session.record(how_applied(model, session.weight_patches)))
+    if session := _session_of(model.model):
+        with vars(model.model).pop(_SESSION)[1]:
+            keep_for_clones(model, record := session.record(how_applied(model, session.weight_patches)))
+            setattr(model, FELL_BACK, set(record.blocks) != {"fused"})
+
+
+def _session_of(model: Module) -> ComfySession | None:
+    return vars(model).get(_SESSION, [None])[0]
 
 
 def _around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    if (session := vars(executor.class_obj).get(_SESSION)) is None:
+    if (session := _session_of(executor.class_obj)) is None:
         return executor(*args, **kwargs)
     x, t, concat, context, control, options, *rest = args
     with contextlib.ExitStack() as scope:
         if session.is_compiled and session.guard.due:
             scope.enter_context(torch.compiler.set_stance("force_eager"))
-        elif session.is_compiled and session.installed:
+        elif session.is_compiled and session.plan.choices:
             # Chunks are cut for one length, so each size needs its own graph; and Inductor fails on symbolic sizes.
             scope.enter_context(torch._dynamo.config.patch(automatic_dynamic_shapes=False))
         scope.enter_context(session.forward())
         if session.overrides_attention:
-            if (theirs := options.get(SLOT)) is not None:
-                notice("another pack's attention override goes first; Thyme's runs only where it passes a call on")
-            options = options | {SLOT: Override(session.guard, theirs)}
+            options = options | {SLOT: Override(session.guard, session.plan.inspector, options.get(SLOT))}
+        if session.is_compiled:  # as the last wrapper, it sees what the others have patched
+            wrappers = [*executor.wrappers, functools.partial(_before_tracing, session)]
+            executor = executor.new_class_executor(executor.original, executor.class_obj, wrappers, executor.idx)
         return executor(x, t, concat, context, control, options, *rest, **kwargs)
+
+
+def _before_tracing(session: ComfySession, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    session.look_for_patches(hidden_code(args[5]))
+    return executor(*args, **kwargs)
 
 
 def _around_prediction(executor: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
     """Outside the forward, so that waiting for the result costs once a step and breaks no captured graph."""
     predict = functools.partial(executor, model, *args, **kwargs)
-    if (session := vars(model).get(_SESSION)) is None:
+    if (session := _session_of(model)) is None:
         return predict()
     _conds, _x, sigma, options, *_ = args
     models = {model, *(clone.model for clone in options.get("multigpu_clones", {}).values())}
-    sessions = [vars(each)[_SESSION] for each in models if _SESSION in vars(each)]
+    sessions = list(filter(None, map(_session_of, models)))
     sigmas = options.get("transformer_options", {}).get("sample_sigmas", sigma[:1]).tolist()
     now = max(sigma.flatten().tolist())
     for each in sessions:

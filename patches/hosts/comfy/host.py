@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import comfy.model_management
@@ -20,8 +20,9 @@ from ...models.family import module_names, uncompiled
 from ...plan import Plan, make_plan
 from ...settings import Module, Patcher, settings_of
 from ...weights.lora import WeightPatches
-from . import formats, override
-from .lease import ComfyLease, Layer, dynamic_states
+from . import dynamic_vram, formats, other_packs, override
+from .lease import ComfyLease, Layer
+from .loaded_layers import CLAIM, LoadedLayers
 
 
 @contextlib.contextmanager
@@ -31,47 +32,57 @@ def patches_applied(model: Patcher) -> Iterator[None]:
         for clone in filter(model.is_clone, [model, *comfy.model_management.loaded_models()]):
             undo.callback(clone.inject_model if clone.is_injected else clone.eject_model)
             clone.eject_model()
-        for path, value in (*model.object_patches_backup.items(), *model.object_patches.items()):
-            undo.callback(set_attr, model.model, path, set_attr(model.model, path, value))
+        for path, value in (model.object_patches_backup | model.object_patches).items():
+            if path != CLAIM:
+                undo.callback(set_attr, model.model, path, set_attr(model.model, path, value))
         undo.callback(model.eject_model)
         model.inject_model()
         yield
 
 
 def is_compiled(model: Patcher) -> bool:
-    return TORCH_COMPILE_KWARGS in model.model_options
+    patched = (hasattr(each, "_orig_mod") for each in model.object_patches.values())
+    return TORCH_COMPILE_KWARGS in model.model_options or any(patched)
 
 
-def plan_for(model: Patcher) -> Plan:
+def plan_for(model: Patcher, to_convert: Container[Module] = ()) -> Plan:
+    """Before the model is loaded, the layers in `to_convert` stand for the INT8 ones that will take their place."""
     settings, network = settings_of(model), uncompiled(model.model.diffusion_model)
     exact = settings.linears.exact if settings.linears else ()
-    host = Comfy({part for part, name in module_names(network).items() if name in exact})
+    parts, loaded = module_names(network), LoadedLayers.of(model)
+    host = Comfy({part for part, name in parts.items() if name in exact}, loaded.sources if loaded else {}, to_convert)
+    # ComfyUI-GGUF's modules are as good as the host's, as we read their weights by their own method.
+    host.packages += tuple({type(part).__module__.rpartition(".")[0] for part in parts if formats.is_gguf(part)})
     # Rounded down to a power of two, so that a compiled model sees the same number from run to run.
     chunks = ChunkPlanner(settings.memory, 1 << max(int(model.get_free_memory(model.load_device)), 1).bit_length() - 1)
-    exact_attention = functools.partial(attention.optimized_attention, low_precision_attention=False)
+    exact_attention = other_packs.exact_attention(attention.optimized_attention)
     config = Config(settings, host, model.load_device, model.model.get_dtype_inference(), chunks, exact_attention)
     return make_plan(network, family_of(network), config)
 
 
 class Comfy(Host):
-    name, packages = "ComfyUI", ("comfy.", "torch.nn.")
+    name = "ComfyUI"
+    packages: tuple[str, ...] = ("comfy.",)
     plain = staticmethod(formats.plain)
     check_interrupt = staticmethod(comfy.ops.run_every_op)
     foreign_attention = staticmethod(override.foreign_attention)
 
-    def __init__(self, exact_layers: set[Module]) -> None:
-        self.exact_layers = exact_layers
+    def __init__(self, exact_layers: set[Module], sources: dict[Module, Module], to_convert: Container[Module]) -> None:
+        self.exact_layers, self.sources, self.to_convert = exact_layers, sources, to_convert
+
+    def source_of(self, layer: Module) -> Module | None:
+        return self.sources.get(layer)
 
     def lessor(self, module: Module | None = None) -> Callable[[Tensor], WeightLease]:
-        return functools.partial(ComfyLease, module, [] if module is None else dynamic_states(module))
+        return functools.partial(ComfyLease, module, [] if module is None else dynamic_vram.states_of(module))
 
     def layer(self, module: Module) -> Layer:
         return Layer(module, module in self.exact_layers)
 
     def why_unfit(self, part: Module) -> str | None:
-        if override.chooses_sparse_attention(part):
+        if other_packs.chooses_sparse_attention(part):
             return "the checkpoint chooses its own attention"
-        cause = hasattr(part, "in_features") and formats.why_unstreamable(part)
+        cause = hasattr(part, "in_features") and part not in self.to_convert and formats.why_unstreamable(part)
         return f"its linears must be called, as {cause}" if cause else None
 
     def is_int8(self, layer: Module) -> bool:
@@ -86,7 +97,7 @@ class Comfy(Host):
         return "exact, for a weight patch" if whole else None
 
     def is_traceable(self, part: Module) -> bool:
-        return not hasattr(part, "in_features") or formats.is_traceable(part)
+        return not hasattr(part, "in_features") or part in self.to_convert or formats.is_traceable(part)
 
     def run(self, forward: Any, x: Any, call: dict[str, Any]) -> Any:
         return forward.forward(formats.plain(x), **{name: formats.plain(value) for name, value in call.items()})

@@ -7,7 +7,6 @@ import comfy.model_prefetch
 import comfy.ops
 import torch
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
-from comfy_aimdo import model_vbar
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -16,6 +15,7 @@ from ....kernels.notices import notice
 from ...blocks.host import Norm, WeightLease
 from ...settings import Module
 from ...weights.lora import WeightPatches
+from . import dynamic_vram
 from .formats import has_host_kernel, is_convrot, is_gguf, plain
 from .native import NativeWeight, is_row_major, with_unit_scale
 
@@ -26,19 +26,13 @@ class Layer:
     def __init__(self, module: Module, exact: bool) -> None:
         self.module = module
         convrot = is_convrot(module.weight)
-        self.int8_dtype = module.weight.dtype if convrot and not (exact or module._full_precision_mm_config) else None
+        self.int8_dtype = (
+            module.weight.dtype
+            if convrot and not (exact or getattr(module, "_full_precision_mm_config", False))
+            else None
+        )
         self.native = not (exact or convrot) and has_host_kernel(module)
         self.smooths = getattr(module, "pre_quant_scale", None) is not None
-
-
-def dynamic_states(module: Module) -> list[dict[str, Any]]:
-    return [vars(part) for part in module.modules() if "_v" in vars(part)]
-
-
-def _awaits_transfer(state: dict[str, Any]) -> bool:
-    """Whether dynamic VRAM last found a weight off the card, and the host is not fetching it already."""
-    # A block-swapping pack may have moved the weight itself to the card, and then the host's cast uses it as it is.
-    return state["_v_signature"] is None and "_prefetch" not in state and state["_parameters"]["weight"].is_cpu
 
 
 class ComfyLease(WeightLease):
@@ -47,12 +41,10 @@ class ComfyLease(WeightLease):
     Ask for each weight once: the host patches a fetched weight in place, every time that it is cast.
     """
 
-    def __init__(self, group: Module | None, states: list[dict[str, Any]], like: Tensor) -> None:
+    def __init__(self, group: Module | None, states: dynamic_vram.States, like: Tensor) -> None:
         super().__init__(like)
-        if any(map(_awaits_transfer, states)):
-            queue = comfy.model_prefetch.make_prefetch_queue([group], self.device, {"prefetch_dynamic_vbars": True})
-            comfy.model_prefetch.prefetch_queue_pop(queue, self.device, group)
-            self.callback(comfy.model_prefetch.prefetch_queue_pop, queue, self.device, None)
+        if states:
+            dynamic_vram.prefetch(group, states, self.device, self)
 
     def norm(self, module: Module) -> Norm:
         """One that is on the card and unpatched needs only its type changed, without the host's slow cast."""
@@ -84,9 +76,10 @@ class ComfyLease(WeightLease):
             finally:
                 module.weight_function = functions
         if isinstance(weight, QuantizedTensor) and is_row_major(weight):
-            return Int8Weight(
-                weight._qdata, weight._params.scale, bias, None if patches is None else patches.side_branch
-            )
+            scales = weight._params.scale
+            if scales.dtype != torch.float32 or scales.ndim != 2:  # the host takes them as a file has them
+                scales = scales.float().view(-1, 1)
+            return Int8Weight(weight._qdata, scales, bias, None if patches is None else patches.side_branch)
         dense = self._dense(weight, bias)
         return dense if patches is None else DenseWeight(patches(dense.weight), bias)
 
@@ -112,26 +105,9 @@ class ComfyLease(WeightLease):
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         return DenseWeight(weight.to(self.dtype), bias)
 
-    def _pin_resident(self, module: Module, dtype: Any) -> tuple[Any, Tensor | None] | None:
-        """What the host's cast gives for a weight that dynamic VRAM has on the card as it is needed, and else None.
-
-        That cast takes a quarter of a short block's time.
-        """
-        state = vars(module)
-        weight, bias, last = state.get("_v_weight"), state.get("_v_bias"), state.get("_v_signature")
-        if weight is None or last is None or "_v" not in state or "_prefetch" in state:
-            return None
-        if module.weight_function or module.bias_function or weight.device != self.device:
-            return None
-        if weight.dtype != dtype or (bias is not None and bias.dtype != self.dtype):
-            return None
-        signature = model_vbar.vbar_fault(state["_v"])
-        if signature is not None:
-            self.callback(model_vbar.vbar_unpin, state["_v"])
-        return (weight, bias) if model_vbar.vbar_signature_compare(signature, last) else None
-
     def _cast(self, module: Module, dtype: Any, requantize: bool = False) -> tuple[Any, Tensor | None]:
-        if not torch.compiler.is_compiling() and (resident := self._pin_resident(module, dtype)):
+        traced = torch.compiler.is_compiling()
+        if not traced and (resident := dynamic_vram.pin_resident(module, self.device, (dtype, self.dtype), self)):
             return resident
         if is_gguf(module) and module.is_ggml_quantized():
             weight, bias = module.cast_bias_weight(dtype=dtype, device=self.device, bias_dtype=self.dtype)

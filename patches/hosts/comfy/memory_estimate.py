@@ -1,27 +1,64 @@
-"""Tells the host how little a streamed model needs, so that it keeps more weights on the card."""
+"""Tells the host how little a fused model needs, so that it keeps more weights on the card."""
 
+import functools
 from typing import Any
 
 from comfy.utils import set_attr
 
-from ...settings import NETWORK, Patcher
+from ...settings import NETWORK, Patcher, settings_of
 from ...weights.lora import side_branch_bytes
 from .host import is_compiled, patches_applied, plan_for
+from .loaded_layers import Slot, layers_in_place, withdraw_layers
+from .other_packs import hidden_code
+from .patcher import extend
 
 # Of the host's estimate, which is about twice the stock model's peak. Streaming over heads, or into a new residual for
 # each block, stays below this too.
 STREAMED_SHARE = 0.35
+FELL_BACK = "thyme_fell_back"  # on a patcher: whether a block did in its last run
 
 
 def with_lower_estimate(executor: Any, model: Patcher, *args: Any, **kwargs: Any) -> Any:
-    with patches_applied(model):
-        plan, hosts_estimate = plan_for(model), model.model.memory_required
-        streams = plan.needs_little_memory(model.model_options["transformer_options"], is_compiled(model))
-    side_branches = sum(side_branch_bytes(model.patches.get(f"{NETWORK}{name}.weight", [])) for name in plan.layers)
+    """A pack may patch a block as the model loads. Then it is loaded again, with room for unfused blocks."""
+    if settings_of(model).linears:
+        extend(model)  # another pack's patcher may have given its clone its own class
+    prepare = functools.partial(executor, model, *args, **kwargs)
+    try:
+        lower = _expects_to_fuse(model, kwargs.get("model_options") or model.model_options)
+        result = _with_share(STREAMED_SHARE if lower else 1.0, model, prepare)
+        return _with_share(1.0, model, prepare) if lower and not _fuses(model, model.model_options) else result
+    finally:
+        withdraw_layers(model)
+
+
+def _expects_to_fuse(model: Patcher, options: dict[str, Any]) -> bool:
+    """What another pack will do inside a forward cannot be known, but for what it did in the last run."""
+    if not settings_of(model).fuses_blocks or "model_function_wrapper" in options:
+        return False
+    if hidden_code(options["transformer_options"]) or vars(model).get(FELL_BACK):
+        return False
+    with layers_in_place(model, ours=False), patches_applied(model):
+        return _fuses(model, options, model.convert_layers())
+
+
+def _fuses(model: Patcher, options: dict[str, Any], to_convert: dict[str, Slot] | None = None) -> bool:
+    plan = plan_for(model, {slot.source for slot in (to_convert or {}).values()})
+    return plan.needs_little_memory(options["transformer_options"], is_compiled(model))
+
+
+def _with_share(share: float, model: Patcher, prepare: Any) -> Any:
+    base, linears = model.model, settings_of(model).linears
+    hosts_estimate, layers = model.get_model_object("memory_required"), linears.layers if linears else ()
+    side_branches = sum(side_branch_bytes(model.patches.get(f"{NETWORK}{name}.weight", [])) for name in layers)
 
     def estimate(*args: Any, **kwargs: Any) -> float:
-        return (STREAMED_SHARE if streams else 1) * hosts_estimate(*args, **kwargs) + side_branches
+        return share * hosts_estimate(*args, **kwargs) + side_branches
 
     # The host asks, and then undoes this along with the object patches, as it begins to load.
-    model.object_patches_backup.setdefault("memory_required", set_attr(model.model, "memory_required", estimate))
-    return executor(model, *args, **kwargs)
+    displaced = set_attr(base, "memory_required", estimate)
+    model.object_patches_backup.setdefault("memory_required", displaced)
+    try:
+        return prepare()
+    finally:
+        if vars(base).get("memory_required") is estimate:
+            base.memory_required = displaced

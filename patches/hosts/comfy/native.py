@@ -9,6 +9,7 @@ from comfy.quant_ops import QuantizedTensor, TensorCoreFP8Layout
 from torch import Tensor
 
 from ....kernels.linear.operands import CalledWeight
+from .private import unless_changed
 
 _NVFP4 = "TensorCoreNVFP4Layout"
 _NVFP4_RANGE = 448 * 6  # the largest block scale times the largest code
@@ -29,6 +30,7 @@ _ROW_PARAMETERS = {
 _REARRANGEMENTS = ("transposed", "tiled", "mma_packed")
 
 
+@unless_changed(False, "quantised layers run ComfyUI's own forward")
 def is_row_major(weight: Any) -> bool:
     """Whether a quantised weight can be split by its outputs."""
     params = weight._params

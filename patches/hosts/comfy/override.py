@@ -10,9 +10,10 @@ from torch import Tensor
 from ....kernels.notices import notice
 from ...blocks.context import BlockContext
 from ...guard.guard import Guard
-from ...settings import Module, Options
+from ...settings import Options
+from ..foreign import Inspector
+from .other_packs import SLOT, author_of, exact_attention, hosts_dense_choice
 
-SLOT = "optimized_attention_override"
 _POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _KNOWN = (*_POSITIONAL, "scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper")
 
@@ -20,30 +21,38 @@ _KNOWN = (*_POSITIONAL, "scale", "enable_gqa", "low_precision_attention", "trans
 class Override:
     """Another pack's override goes first, and gets ours as the attention that it may call."""
 
-    def __init__(self, guard: Guard, theirs: Callable[..., Tensor] | None) -> None:
-        self.guard, self.theirs, self.unmoved = guard, theirs, BlockContext(guard.config)
+    def __init__(self, guard: Guard, inspector: Inspector, found: Callable[..., Tensor] | None) -> None:
+        self.guard, self.inspector, self.unmoved = guard, inspector, BlockContext(guard.config)
+        self.hosts_choice = found if hosts_dense_choice(found) else None
+        self.theirs = None if self.hosts_choice else found
+        self.author = author_of(self.theirs) if self.theirs else None
         # The guard knows a call by its place in the forward. Counting always would make compiled blocks differ.
         self.calls = 0 if guard.tells_blocks_apart else None
 
     def __call__(self, host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if self.theirs is None:
             return self.attend(host, *args, **kwargs)
+        notice(f"the attention of {self.author} goes first; Thyme's runs only where it passes a call on")
         return self.theirs(functools.partial(self.attend, host), *args, **kwargs)
 
     def attend(self, host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         call = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        out = None
-        if len(args) > len(_POSITIONAL) or any(name not in _KNOWN for name in call):
+        if pack := _author_of_traced(host) if torch.compiler.is_compiling() else self.inspector.watch_function(host)():
+            notice(f"attention stays as {pack} has patched it")
+        elif len(args) > len(_POSITIONAL) or any(name not in _KNOWN for name in call):
             notice("attention with an argument that Thyme does not know runs on ComfyUI's own")
-        elif call.get("mask") is not None:
+        elif call.get("mask") is not None and self.unmoved.attention_backend != "exact":
             notice("attention with a mask runs on ComfyUI's own")
-        elif call.get("low_precision_attention", True) and call.get("attn_precision") != torch.float32:
-            out = self._in_8_bits(call)
-        if out is None:
-            return host(*args, **kwargs)
-        return out.transpose(1, 2) if call.get("skip_output_reshape") else out.flatten(2)
+        elif (out := self._in_8_bits(call)) is None:
+            return exact_attention(host)(*args, **kwargs)
+        else:
+            return out.transpose(1, 2) if call.get("skip_output_reshape") else out.flatten(2)
+        return host(*args, **kwargs) if self.hosts_choice is None else self.hosts_choice(host, *args, **kwargs)
 
     def _in_8_bits(self, call: dict[str, Any]) -> Tensor | None:
+        wants_exact = not call.get("low_precision_attention", True) or call.get("attn_precision") == torch.float32
+        if wants_exact or call.get("mask") is not None:
+            return None
         inputs = _as_heads(call)
         if inputs is None:
             notice("attention whose Q, K and V differ in shape or type runs on ComfyUI's own")
@@ -59,15 +68,20 @@ class Override:
 
 def foreign_attention(options: Options) -> str | None:
     override = options.get(SLOT)
-    return None if (override.theirs if isinstance(override, Override) else override) is None else "another pack"
+    if override is None or isinstance(override, Override):
+        return None if override is None else override.author
+    return (
+        "another pack"
+        if torch.compiler.is_compiling()
+        else None
+        if hosts_dense_choice(override)
+        else author_of(override)
+    )
 
 
-def chooses_sparse_attention(module: Module) -> bool:
-    """Newer checkpoints name their attention. Dense INT8 is ours to replace; anything else changes the picture."""
-    choice = getattr(module, "comfy_attention", None)
-    if choice is None or choice.function is None:
-        return False
-    return getattr(choice, "method", None) != "comfy_kitchen_int8"
+@torch.compiler.assume_constant_result
+def _author_of_traced(function: Callable[..., Tensor]) -> str | None:
+    return Inspector(("comfy.",)).watch_function(function)()
 
 
 def _as_heads(call: dict[str, Any]) -> list[Tensor] | None:

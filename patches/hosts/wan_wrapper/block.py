@@ -77,6 +77,9 @@ class BlockForward(Replacement):
 class MlpForward(replacement.MlpForward):
     """It takes any layers, as those that are not INT8 are called."""
 
+    def bypassed(self) -> list[Module]:
+        return [part for part in self.module if self.context.host.is_int8(part) or not hasattr(part, "in_features")]
+
     def why_unfit(self) -> str | None:
         scaled = any(getattr(layer, "scale_weight", None) is not None for layer in self.module)
         return "it is kept in scaled FP8, where the wrapper's result depends on the input's size" if scaled else None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ....kernels.notices import notice
 from ...settings import Module
-from ...weights.convert import converted, why_width_stays, with_progress
+from ...weights.convert import convert_all, why_width_stays
 from .layer import CARRIER, int8_layer
 from .model_copy import placeholder
 
@@ -22,10 +22,9 @@ def convert_layers(
 ) -> list[str]:
     """Returns what the user must be told."""
     network, checkpoint = model.diffusion_model, model["sd"]
-    kept, notes = _converted.setdefault(source, {}), []
-    for name in with_progress(names):
-        layer = network.get_submodule(name)
-        weight = layer.weight if checkpoint is None else checkpoint[f"{name}.weight"]
+    kept, weights, notes = _converted.setdefault(source, {}), {}, []
+    for name in names:
+        weight = network.get_submodule(name).weight if checkpoint is None else checkpoint[f"{name}.weight"]
         # Some of the wrapper's layers declare a wrong `in_features`.
         if (
             cause := "GGUF weights stay as small as they are"
@@ -33,12 +32,17 @@ def convert_layers(
             else why_width_stays(weight.shape[1])
         ):
             notes.append(f"linears run WanVideoWrapper's own code: {cause}")
-            continue
-        if name not in kept:
-            scale = None if checkpoint is None else checkpoint.get(f"{name}.scale_weight")
-            codes, scales = converted(_unscaled(weight, scale, device), offload_device)
-            kept[name] = nn.Parameter(codes.view(CARRIER), False), nn.Parameter(scales, False)
-        codes, scales = kept[name]
+        else:
+            weights[name] = weight
+
+    def read(name: str) -> Tensor:
+        return _unscaled(weights[name], checkpoint and checkpoint.get(f"{name}.scale_weight"), device)
+
+    sizes = {name: weight.numel() for name, weight in weights.items() if name not in kept}
+    for name, (codes, scales, _) in convert_all(sizes, read, offload_device):
+        kept[name] = nn.Parameter(codes.view(CARRIER), False), nn.Parameter(scales, False)
+    for name in weights:
+        layer, (codes, scales) = network.get_submodule(name), kept[name]
         if checkpoint is not None:
             # The sampler keeps a tensor's type only if its name has no ".weight" in it.
             checkpoint.update({f"{name}.codes": codes.data, f"{name}.scales": scales.data})

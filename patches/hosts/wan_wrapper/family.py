@@ -34,7 +34,7 @@ class Wrapper(Host):
     name = "WanVideoWrapper"
 
     def __init__(self, model: Module) -> None:
-        self.packages = (type(model).__module__.rpartition(".")[0], "torch.nn.", __name__.rpartition(".patches")[0])
+        self.packages = (type(model).__module__.rpartition(".")[0], "comfy.")
 
     def lessor(self, module: Module | None = None) -> Callable[[Tensor], WeightLease]:
         return WrapperLease

@@ -36,6 +36,8 @@ class Sampling:
             self.session.guard.begin_step(step, round(step / share) if share else 1)
         self.scope.enter_context(self.session)
         self.scope.enter_context(self.session.forward())
+        if self.compiled:
+            self.session.look_for_patches()
         for message in self.notes + ["the guard is off in a model that WanVideoWrapper compiles"] * self.compiled:
             notice(message)
 

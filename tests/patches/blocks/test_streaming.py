@@ -148,7 +148,7 @@ def test_the_embedding_is_the_convolution_with_channels_last(host, monkeypatch, 
 def test_h3_lets_go_of_its_embedding_before_the_blocks(host, thyme):
     def size_in_first_block(executor, *args, **kwargs):
         network = executor.class_obj.diffusion_model
-        embedding = network.video_patch_proj.forward.forward
+        embedding = network.video_patch_proj.forward.choices[0].replacement
 
         def look(*_):
             held.append(kept[0].numel())

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch._dynamo.utils import graph_break_reasons
+from torch._dynamo.utils import counters, graph_break_reasons
 
 from harness import ROOT, models
 from harness.compare import relative_error
@@ -105,6 +105,19 @@ def test_the_guards_forward_alone_runs_outside_the_graph(host, thyme, graphs, un
     assert len(untraced_linears) == in_a_watched_forward
     assert sum("int8" in graph.code for graph in graphs) == 1
     assert len(host.module("patches.report.text").error_plot(compiled)) == 2
+
+
+@pytest.mark.parametrize("backend", ["keep_graph", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("untraced_linears", "graphs")
+def test_the_second_and_third_of_three_equal_runs_compile_nothing(host, thyme, backend):
+    state = thyme.weights("wan", layers=1)
+    model = thyme.with_lora(host.load("thrice", state), models.lora(state, only="ffn"))
+    compiled, traced = compile_node(thyme.both(model), backend), []
+    for _ in range(3):
+        counters.clear()
+        thyme.sample(compiled, size=(64, 64, 5), steps=2)
+        traced.append(counters["stats"]["unique_graphs"])
+    assert traced[0] > traced[1] == traced[2] == 0
 
 
 def test_a_nan_is_traced_to_its_block_in_a_compiled_model(host, thyme):

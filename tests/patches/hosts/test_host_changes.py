@@ -1,5 +1,6 @@
 """The host changes monthly. Known changes run at full speed; unknown ones fall back to its own code."""
 
+import contextlib
 import functools
 import inspect
 import types
@@ -22,8 +23,14 @@ def update_host(monkeypatch):
     """Gives a class of the host's a new method, as an update would."""
 
     def update(owner, function):
-        function.__module__ = owner.__module__
-        monkeypatch.setattr(owner, function.__name__, function, raising=False)
+        name, file = owner.__module__, inspect.getfile(owner)
+        scope, code = function.__globals__ | {"__name__": name, "__file__": file}, function.__code__
+        compiled = types.FunctionType(
+            code.replace(co_filename=file), scope, None, function.__defaults__, function.__closure__
+        )
+        compiled.__kwdefaults__ = function.__kwdefaults__
+        vars(compiled).update(vars(function))
+        monkeypatch.setattr(owner, function.__name__, compiled, raising=False)
 
     return update
 
@@ -143,18 +150,11 @@ def test_a_checkpoints_dense_attention_gives_way_to_ours(thyme, ran, method):
     assert ran == {"block": 2}
 
 
-def test_a_checkpoints_sparse_attention_is_honoured(thyme, h3, monkeypatch, ran, notices):
-    model, calls = thyme.load("h3"), []
-    attend = h3.optimized_attention
-
-    def spy(*args, **kwargs):
-        calls.append(kwargs["transformer_options"].get("optimized_attention_override"))
-        return attend(*args, **kwargs | {"preferred_attention": None})
-
+def test_a_checkpoints_sparse_attention_is_honoured(thyme, ran, notices):
+    model = thyme.load("h3")
     choose_attention(model, "comfy_kitchen_sol", print)
-    monkeypatch.setattr(h3, "optimized_attention", spy)
-    thyme.during(thyme.both(model), lambda *_: calls.clear())
-    assert calls == [None]  # the host's attention ran, and with no override, which would have outranked the choice
+    # An override would outrank the checkpoint's choice.
+    assert thyme.during(thyme.both(model), lambda _, options: options.get("optimized_attention_override")) is None
     assert ran == {"block": 1, "mlp": 1, "linear": 2}
     assert "chooses its own attention" in notices()
 
@@ -190,6 +190,40 @@ def test_nothing_allocated_in_h3s_forward_outlives_it(thyme):
     thyme.sample(thyme.wrapped(model, wrapper), size=(64, 64, 5))
     assert made
     assert not survivors
+
+
+@pytest.mark.gpu
+def test_h3_gives_the_same_bits_under_the_allocation_recorder(thyme):
+    """The newest host records each forward, with a scope for each block, and replays the record in the next."""
+    recorder = pytest.importorskip("comfy_aimdo.malloc_graph", reason="needs comfy-aimdo 0.6")
+    from harness import models
+
+    def wrapper(executor, *args, **kwargs):
+        network = executor.class_obj
+        if graphs:
+            graphs[0].push()
+        else:
+            graphs.append(recorder.record(torch.cuda.current_stream()))
+        graph, broken = graphs[0], []
+        with contextlib.ExitStack() as hooks:
+            for module, scope in (*((block, "block") for block in network.blocks), (network.final_layer, None)):
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda *_, s=scope: broken.append(graph.iterate(s)))
+                )
+            results = executor(*args, **kwargs)
+            graph.pause()
+            copies = [each.clone() for each in results]
+            graph.resume()
+            del results
+        breaks.append(sum(broken) + graph.pop())
+        return copies
+
+    model = thyme.with_lora(thyme.both(thyme.model("h3")), models.lora(thyme.state("h3")))
+    if not model.is_dynamic():
+        pytest.skip("needs dynamic VRAM")
+    graphs, breaks, expected = [], [], thyme.sample(model, steps=6)
+    assert torch.equal(thyme.sample(thyme.wrapped(model, wrapper, "diffusion_model"), steps=6), expected)
+    assert (breaks[-1], graphs[0].rogue_count) == (0, 0), breaks
 
 
 def test_an_argument_that_we_have_never_seen_goes_to_the_hosts_code(thyme, h3, update_host, ran, notices):

@@ -181,7 +181,11 @@ def test_each_multi_gpu_clone_runs_fused_int8_blocks_with_the_lora_in_its_thread
         result = executor(*args, **kwargs)
         block = executor.class_obj.diffusion_model.blocks[0]
         layer = block.mlp.fc1 if family == "h3" else block.ffn[0]
-        seen[executor.class_obj] = block.forward.fell_back, layer.weight.storage_dtype, threading.current_thread()
+        seen[executor.class_obj] = (
+            block.forward.choices[0].fell_back,
+            layer.weight.storage_dtype,
+            threading.current_thread(),
+        )
         return result
 
     # The node fails on the entry that an earlier test's clones leave in this list.

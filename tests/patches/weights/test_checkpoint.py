@@ -127,7 +127,7 @@ def test_no_converted_layer_outlives_the_next(host, thyme, save, monkeypatch):
     from torch.multiprocessing.reductions import StorageWeakRef
 
     convert, made, alive = host.module("patches.hosts.comfy.convert"), [], []
-    converted = convert.converted
+    converted = convert.quantized
 
     def watched(*args):
         alive.append(sum(not codes.expired() for codes in made))
@@ -135,7 +135,7 @@ def test_no_converted_layer_outlives_the_next(host, thyme, save, monkeypatch):
         made.append(StorageWeakRef(codes.untyped_storage()))
         return codes, scales
 
-    monkeypatch.setattr(convert, "converted", watched)
+    monkeypatch.setattr(convert, "quantized", watched)
     save(thyme.load("wan"))
     assert len(made) == 20
     assert max(alive) <= 1

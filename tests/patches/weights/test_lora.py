@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -162,8 +164,34 @@ def test_a_bypass_lora_keeps_its_effect(thyme, moment):
 
     lora, model = models.lora(thyme.state("wan"), only="attn"), thyme.load("wan")
     patched = thyme.both(model)
-    if moment == "after a run":  # the loader then finds our layers in the model, and binds to them
+    if moment == "after a run":
         thyme.sample(patched)
     with_lora = bypass(patched)
     assert effect_error(thyme, "wan", with_lora, thyme.with_lora(thyme.model("wan"), lora)) < 0.1
     assert torch.equal(thyme.sample(model), thyme.stock("wan"))
+
+
+@pytest.mark.parametrize("kind", ["lora", "lokr", "difference"])
+def test_a_patch_made_for_another_width_is_ignored_as_the_host_ignores_it(host, thyme, ran, caplog, kind):
+    def logged(model):
+        caplog.clear()
+        result = thyme.sample(model, steps=2)
+        return result, sum(record.levelno >= logging.WARNING for record in caplog.records)
+
+    wider = thyme.weights("wan", dim=512, ffn=1024)
+    patches = models.lora(wider) if kind == "lora" else other_kind(wider, kind)
+    expected, _ = logged(thyme.both(thyme.model("wan")))
+    _, hosts_lines = logged(thyme.with_lora(thyme.load("wan"), patches))
+    result, lines = logged(model := thyme.with_lora(thyme.both(thyme.load("wan")), patches))
+    assert torch.equal(result, expected)
+    assert lines <= hosts_lines
+    report = host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(model)[1]
+    assert "20 INT8" in report
+    assert "20 ignored, as by ComfyUI" in report
+
+
+def test_the_reference_backend_with_a_lora_reports_no_fallback(host, thyme, notices):
+    model = host.node("ThymeBackendSelector", thyme.both(thyme.load("wan")), attention="reference", linear="reference")
+    thyme.sample(model := thyme.with_lora(model, models.lora(thyme.state("wan"))))
+    assert "Fallbacks\n  none" in host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(model)[1]
+    assert not notices()

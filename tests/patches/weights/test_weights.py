@@ -192,3 +192,30 @@ def test_a_resident_weight_skips_the_hosts_cast_until_it_is_evicted(thyme, monke
     assert was_cast[1:] == (False, True)
     assert not any(left_pinned)
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.bfloat16, torch.Tensor.half, torch.Tensor.flatten])
+@pytest.mark.parametrize("family", ["wan", "h3"])
+def test_a_files_scales_may_have_another_type_or_shape(host, thyme, ran, family, change):
+    state = models.int8_convrot(thyme.state(family))
+    state |= {name: change(value) for name, value in state.items() if name.endswith("weight_scale")}
+    assert relative_error(thyme.sample(thyme.both(host.load("odd-scales", state))), thyme.stock(family)) < 0.02
+    assert ran == {"block": 2}
+
+
+def test_quantised_weights_whose_private_state_has_changed_are_left_to_the_host(thyme, notices, monkeypatch):
+    monkeypatch.setattr(thyme.host.module("patches.hosts.comfy.native"), "_REARRANGEMENTS", None)
+    assert relative_error(thyme.sample(thyme.both(thyme.load("wan", "int8"))), thyme.stock("wan")) < 0.02
+    assert "keeps its weights in a way that Thyme does not know" in notices()
+
+
+@pytest.mark.gpu
+def test_dynamic_vram_whose_private_state_has_changed_goes_by_the_hosts_cast(thyme, notices, ran, monkeypatch):
+    model = thyme.both(thyme.model("wan"))
+    if not model.is_dynamic():
+        pytest.skip("needs dynamic VRAM")
+    expected = thyme.sample(model, steps=2)
+    monkeypatch.setattr(thyme.host.module("patches.hosts.comfy.dynamic_vram"), "model_vbar", object())
+    assert torch.equal(thyme.sample(model, steps=2), expected)
+    assert ran == {"block": 4}
+    assert "go through ComfyUI's own cast" in notices()

@@ -93,12 +93,12 @@ def test_an_extra_runs_the_wrappers_forward_with_int8_attention(wrapper, fused, 
     assert cause in notices()
 
 
-def test_a_wrapper_whose_block_has_changed_is_not_fused(wrapper, fused, notices, monkeypatch):
+def test_a_patch_on_a_method_that_the_block_calls_keeps_its_effect(wrapper, fused, notices, monkeypatch):
     kind = type(wrapper.model().model.diffusion_model.blocks[0])
     monkeypatch.setattr(kind, "modulate", lambda _, x, shift, scale, seg_idx: x * scale + shift)
     assert_agrees(wrapper, wrapper.model())
     assert not fused
-    assert "no longer computes" in notices()
+    assert "test_block.py has patched inside it" in notices()
 
 
 @pytest.mark.parametrize("timesteps", [(1,), (1, 300)], ids=["one", "each token's"])

@@ -37,7 +37,7 @@ def test_each_patch_works_alone_in_any_order_and_twice_is_once(wrapper, calls):
     model = wrapper.model()
     assert close(wrapper.sample(wrapper.attention(model)), wrapper.stock())
     assert close(wrapper.sample(wrapper.linears(model)), wrapper.stock())
-    conversions = calls("patches.hosts.wan_wrapper.convert", "converted")
+    conversions = calls("patches.weights.convert", "quantized")
     once = wrapper.sample(wrapper.both(model))
     assert torch.equal(wrapper.sample(wrapper.linears(wrapper.attention(model))), once)
     assert torch.equal(wrapper.sample(wrapper.both(wrapper.both(model, keep_exact="ffn"))), once)
