@@ -16,12 +16,14 @@ from .whole_model import (
     branches,
     causal,
     conversion,
+    experts,
     first_use,
     guard,
     long_video,
     saved,
     small_card,
     standard,
+    templates,
     wrapper,
 )
 from .whole_model.bench import Bench
@@ -50,6 +52,13 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
     return found | {
         "wan14b-480p-wrapper": partial(wrapper.compare, bench, workloads["wan14b-480p"]),
         "wan14b-convert": partial(conversion.measure, bench, workloads["wan14b-480p"]),
+        "wan14b-experts": partial(experts.compare, bench, workloads["wan14b-480p"]),
+        **{
+            f"template-{name}": partial(
+                templates.compare, bench, name, workloads["h3" if "h3" in name else "wan14b-480p"]
+            )
+            for name in templates.TEMPLATES
+        },
         "h3-guard": partial(guard.measure, bench, workloads["h3"], workloads["h3"].blocks),
         "wan5b-guard": partial(guard.measure, bench, workloads["wan5b"], 2 if tiny else causal.FULL_DEPTH),
         "first-use": partial(first_use.measure, bench),
@@ -65,6 +74,7 @@ def main() -> int:
     parser.add_argument("--peers", nargs="+", type=Path, default=[], metavar="PATH", help="node packs or node files")
     names = sorted({name for stacks in STACKS.values() for name in stacks})
     parser.add_argument("--stacks", nargs="+", choices=names, help="instead of each case's own choice")
+    parser.add_argument("--templates", type=Path, metavar="FOLDER", help="ComfyUI's official templates, as JSON files")
     parser.add_argument("--rounds", type=int, default=1, help="go through the stacks of a standard case this often")
     parser.add_argument("--steps", type=int, default=standard.STEPS, help="of a standard case; more steady its times")
     options = parser.parse_args()

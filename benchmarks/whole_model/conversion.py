@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import psutil
 
+from comfy_thyme.kernels.linear import dequantize_weight
 from harness.compare import relative_error
 from harness.measure import DEVICE, MIB
 
@@ -28,12 +29,15 @@ def measure(bench: Bench, workload: Workload) -> None:
 
     def row() -> Figures:
         started = time.perf_counter()
-        patched, private_bytes = _with_private_peak(lambda: bench.host.node("ThymeConvRotPatch", model))
+        patched, private_bytes = with_private_peak(lambda: bench.host.node("ThymeConvRotPatch", model))
         seconds = time.perf_counter() - started
-        layers = patched.choose_int8_layers()
-        result_bytes = sum(layer.weight.nbytes for layer in layers.values())
+        sources = {path: slot.source for path, slot in patched.convert_layers().items()}
+        layers = bench.host.module("patches.hosts.comfy.convert").convert(patched, sources)
+        result_bytes = sum(layer.codes.nbytes for layer in layers.values())
         path, last = list(layers.items())[-1]
-        error = relative_error(last.weight.to(DEVICE).dequantize(), model.get_model_object(path).weight.to(DEVICE))
+        error = relative_error(
+            dequantize_weight(last.codes.to(DEVICE), last.scales.to(DEVICE)), sources[path].weight.to(DEVICE)
+        )
         return {
             "seconds": seconds,
             "result_mib": result_bytes / MIB,
@@ -46,7 +50,7 @@ def measure(bench: Bench, workload: Workload) -> None:
     bench.add_row("thyme", row)
 
 
-def _with_private_peak(call: Callable[[], T]) -> tuple[T, int]:
+def with_private_peak(call: Callable[[], T]) -> tuple[T, int]:
     """The call's result, and the most bytes that it added to the process's memory, mapped files apart."""
     process, finished = psutil.Process(), threading.Event()
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -63,7 +62,7 @@ def base(tmp_path_factory):
     for folder in ("input", "custom_nodes"):
         (base / folder).mkdir()
     Image.radial_gradient("L").save(base / "input" / "example.png")
-    shutil.copy(Path(__file__).with_name("small_codecs.py"), base / "custom_nodes")
+    shutil.copy(ROOT / "harness" / "small_codecs.py", base / "custom_nodes")
     if wrapper.checkout() is not None:
         shutil.copytree(wrapper.checkout(), base / "custom_nodes" / "wrapper", ignore=shutil.ignore_patterns(".*"))
     return base

@@ -23,10 +23,13 @@ class TextEncoder:
 
 class VideoVae:
     def __init__(self, channels, stride):
-        self.colours, self.stride = noise(channels, 3) * channels**-0.5, stride
+        self.colours, self.stride, self.latent_channels = noise(channels, 3) * channels**-0.5, stride, channels
+
+    def spacial_compression_encode(self):
+        return self.stride
 
     def encode(self, images):
-        pooled = F.avg_pool2d(images.movedim(-1, 1), self.stride)
+        pooled = F.avg_pool2d(images[::4].movedim(-1, 1), self.stride)
         return torch.einsum("tkhw,ck->cthw", pooled, self.colours)[None]
 
     def decode(self, latent):
@@ -58,6 +61,7 @@ CODECS = {
     "Wan2_1_VAE_bf16.safetensors": WrapperVae(16, 8),
     "wan2.2_vae.safetensors": VideoVae(48, 16),
     "minimax_h3_video_vae_fp16.safetensors": VideoVae(24, 16),
+    "minimax_h3_video_vae_int8_convrot.safetensors": VideoVae(24, 16),
     "minimax_h3_audio_vae_fp32.safetensors": AudioVae(),
 }
 
