@@ -4,6 +4,7 @@
 calls are whole. `thyme-sage` is Sage through our API. Errors are relative L2, against float32 on sampled queries.
 """
 
+import re
 import sys
 from functools import cache, partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from comfy_thyme.kernels import attend, attend_prepared, attention, prepare_kv
+from comfy_thyme.kernels.attention.hard_inputs import HARD_INPUTS
 from harness.compare import relative_error
 from harness.measure import DEVICE
 
@@ -36,7 +38,7 @@ SHAPES = {  # heads, queries, keys
 }
 HEAD_SIZE = 128
 OUTLIER_CHANNELS = [19, 34, 67, 82]
-CAPTURED = ("dinov2", "smollm2")
+HARD_SHAPE = (1, 8192, 2, HEAD_SIZE)
 ERROR_LIMITS = {"thyme": 0.040, "thyme-accurate": 0.020, "thyme-mma": 0.020, "thyme-sage": 0.15, AUTO: 0.040}
 
 
@@ -49,6 +51,13 @@ def synthetic(report: Report, name: str, dtype: torch.dtype) -> None:
     if name == "one-large-key":
         k[:, 7] *= 100
     compare(report, q, k, v, prepared=name == "prepared")
+
+
+def hard(report: Report, name: str, dtype: torch.dtype) -> None:
+    shape = (1, 1100, 1, HEAD_SIZE) if report.options.tiny else HARD_SHAPE
+    q, k, v = (gaussian(*shape, dtype=torch.float32, seed=seed) for seed in range(3))
+    rows = HARD_INPUTS[name](q, k, v)
+    compare(report, *(x.to(dtype) for x in (q[:, rows], k, v)))
 
 
 def captured(report: Report, model: str, dtype: torch.dtype) -> None:
@@ -99,10 +108,11 @@ def main() -> int:
     if options.activations and not options.activations.is_file():
         parser.error(f"--activations: no such file: {options.activations}")
     report = Report(options)
-    inputs = dict.fromkeys(SHAPES, synthetic) | dict.fromkeys(CAPTURED if options.activations else (), captured)
+    models = sorted({key.partition(".")[0] for key in load_file(options.activations)}) if options.activations else ()
+    inputs = dict.fromkeys(SHAPES, synthetic) | dict.fromkeys(HARD_INPUTS, hard) | dict.fromkeys(models, captured)
     return report.run(
         {
-            f"{name}-{label}": partial(case, report, name, dtype)
+            f"{'-'.join(re.findall('[a-z0-9]+', name.lower()))}-{label}": partial(case, report, name, dtype)
             for name, case in inputs.items()
             for label, dtype in DTYPES.items()
         }

@@ -1,6 +1,6 @@
 // Softmax for FP8 P times FP8 V, summed inside Hopper's tensor cores.
 //
-// P = 2 ^ (logit - reference) * V's scale. The reference moves only when P would overflow, so most blocks need no
+// P = 2 ^ (logit - reference). The reference moves only when P would overflow, so most blocks need no
 // shuffle and no rescaling. Eight more channels of ones in V make the product sum the rounded P too. The FP8
 // accumulator keeps 14 bits, so after a window of blocks its sums join float32 totals in shared memory. The next window
 // starts from a reference of its own, which also saves quiet keys from underflowing beside one that dominates.
@@ -21,19 +21,19 @@ struct Fp8Softmax {
     totals[OUT_WORDS / 4][threadIdx.x] = {NO_REFERENCE, NO_REFERENCE, 0.f, 0.f};
   }
 
-  // In a window's first block, the product must overwrite the sums.
+  // If `first` is set in a window's first block, the product must overwrite the sums; else they are cleared here.
   template <class Ready>
-  DEVICE void probabilities(Scores scores, float log2_value_scale, bool first, u32 (&p)[16], Ready ready) {
-    const float peaks[2] = {scores.peak(0) + log2_value_scale, scores.peak(1) + log2_value_scale};
+  DEVICE void probabilities(Scores scores, bool first, u32 (&p)[16], Ready ready) {
+    const float peaks[2] = {scores.peak(0), scores.peak(1)};
     if (__any_sync(ALL_LANES, too_high(peaks[0], 0) || too_high(peaks[1], 1))) move_references(peaks, first);
-    const float offsets[2] = {log2_value_scale - references[0], log2_value_scale - references[1]};
+    const float offsets[2] = {-references[0], -references[1]};
     scores.exponentiate(offsets, p, [](auto... x) { return pack_fp8(x...); }, ready);
   }
 
   // Comes after each block's product.
-  DEVICE void count(float inverse_value_scale) {
+  DEVICE void count(float even) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      denominators[r] = fmaf(sums[OUT_WORDS + 2 * r], inverse_value_scale, denominators[r]);
+      denominators[r] = fmaf(sums[OUT_WORDS + 2 * r], even, denominators[r]);
       sums[OUT_WORDS + 2 * r] *= 0.f;  // assigning a constant makes ptxas serialise the wgmmas
     }
   }

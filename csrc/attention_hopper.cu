@@ -17,9 +17,9 @@ struct Stage {
 
 struct Shared {
   Stage stages[STAGES];
-  // Only 128 bytes are read, but compute-sanitizer takes a whole tile to follow. The rest keeps the queries aligned.
-  u32 bias_root[256];
-  u8 queries[64 * GROUPS * HEAD_DIM];
+  u32 bias_root[32];
+  UnevenWeights uneven;
+  alignas(1024) u8 queries[64 * GROUPS * HEAD_DIM];
 #if FP8
   Fp8Softmax<WORKERS>::Totals totals;
 #endif
@@ -35,6 +35,7 @@ DEVICE void set_up(Shared& shared, const AttentionArgs& a) {
     const i8* from = a.q + query_index(a, first_query(a) + row) * HEAD_DIM + byte;
     *reinterpret_cast<uint4*>(shared.queries + swizzled<HEAD_DIM>(row, byte)) = load16(from);
   }
+  shared.uneven.clear();
   // In E5M2, 1024, 512, 512 and 0: eight times the sum of their squares is BIAS.
   if (threadIdx.x < 32) shared.bias_root[threadIdx.x] = 0x00606064;
   constexpr u32 FOUR_FP8_ONES = 0x38383838;
@@ -57,19 +58,13 @@ DEVICE void feed(Shared& shared, const AttentionArgs& a) {
   }
 }
 
-// The main loop has no register to keep it in.
-DEVICE u32 lane_afresh() {
-  u32 lane;
-  asm volatile("mov.u32 %0, %laneid;" : "=r"(lane));
-  return lane;
-}
-
 // A warpgroup's way through the ring. Bookkeeping is done while a product runs, since a warp is idle then anyway.
 struct Walk {
   Shared& shared;
   const u32 queries, first_keys;
   u32 keys;
   float q_scales[2];
+  bool uneven;
   Cursor<STAGES> at;
 
   DEVICE Walk(Shared& shared, const AttentionArgs& a, u32 warp)
@@ -82,20 +77,23 @@ struct Walk {
     shared.ring.wait_full(at);
   }
 
+  DEVICE const BlockScales& scales() const { return shared.scales[at.stage]; }
   DEVICE u64 values(int step) const { return tile_descriptor<BLOCK>(keys + TILE_BYTES / 16, step); }
 
   // A product of floats starts the sums at BIAS, for less than the 64 additions that a lane would need afterwards.
-  DEVICE Scores score(u32 (&words)[64], BlockScales& scales, int keys_left) const {
+  DEVICE Scores score(u32 (&words)[64], int keys_left) {
     wgmma_begin();
     wgmma_square(words, shared.bias_root);
     UNROLL for (int i = 0; i < HEAD_DIM / 32; ++i)
       wgmma_s8<BLOCK>(words, tile_descriptor<HEAD_DIM>(queries, i), tile_descriptor<HEAD_DIM>(keys, i), true);
     wgmma_commit();
-    scales = shared.scales[at.stage];
-    const float key_scale = shared.scales[at.stage].key[lane_afresh() % 4];
+    const float key_scale = scales().key[thread_afresh() % 4];
+    uneven = scales().uneven();
     wgmma_wait<0>();
     pin(words);
-    return Scores(words, q_scales, key_scale, keys_left);
+    Scores scores(words, q_scales, key_scale, keys_left);
+    if (uneven) scores.add_weights_to(shared.uneven), scores.add_biases(scales().biases);
+    return scores;
   }
 
   // Waits for the product with V, and moves on.
@@ -119,9 +117,7 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   Walk walk(shared, a, warp);
   const auto take_block = [&](int keys_left, bool first, bool last) {
     u32 words[64], p[16];
-    BlockScales scales;
-    const Scores scores = walk.score(words, scales, keys_left);
-    softmax.probabilities(scores, scales.log2_value, first, p, [&](int step, u32 (&some)[4]) {
+    softmax.probabilities(walk.score(words, keys_left), first, p, [&](int step, u32 (&some)[4]) {
       if (step == 0) pin(softmax.sums);
       pin(some), wgmma_begin();
       wgmma_fp8<HEAD_DIM + 8>(softmax.sums, some, walk.values(step), step || !first);
@@ -129,16 +125,17 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
     wgmma_commit();
     walk.finish_block(last);
     pin(softmax.sums);
-    softmax.count(scales.inverse_value);
+    softmax.count(!walk.uneven);
   };
   const int whole_blocks = (int(a.kv.length) - 1) / BLOCK;
   _Pragma("unroll 1") for (int block = 0; block < whole_blocks;) {
     take_block(BLOCK, block % WINDOW == 0, false);
-    if (++block % WINDOW == 0) softmax.close_window();
+    // An uneven block's large V can raise the reference so far that later keys' weights would underflow.
+    if (++block % WINDOW == 0 || walk.uneven) softmax.close_window();
   }
   take_block(int(a.kv.length) - whole_blocks * BLOCK, whole_blocks % WINDOW == 0, true);
   const float4 all = softmax.close_window();
-  store_output(a, first_query(a) + 16 * warp, softmax.sums, {all.z, all.w}, {all.x, all.y});
+  store_output(a, first_query(a) + 16 * warp, softmax.sums, {all.z, all.w}, {all.x, all.y}, shared.uneven);
 }
 
 #else
@@ -148,18 +145,17 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   Walk walk(shared, a, warp);
   _Pragma("unroll 1") for (int keys_left = a.kv.length; keys_left > 0; keys_left -= BLOCK) {
     u32 words[64], p[16], product[OUT_WORDS];
-    BlockScales scales;
-    softmax.probabilities(walk.score(words, scales, keys_left), p, [&](int step, u32 (&some)[4]) {
+    softmax.probabilities(walk.score(words, keys_left), p, [&](int step, u32 (&some)[4]) {
       pin(some), wgmma_begin();
       wgmma_u8_s8<HEAD_DIM>(product, some, walk.values(step), step > 0);
     });
     wgmma_commit();
-    softmax.weigh(p, scales.value);
+    softmax.weigh(p, walk.scales().value, !walk.uneven);
     walk.finish_block(keys_left <= BLOCK);
     pin(product);
     softmax.accumulate(product);
   }
-  softmax.store(a, first_query(a) + 16 * warp);
+  softmax.store(a, first_query(a) + 16 * warp, shared.uneven);
 }
 
 #endif

@@ -16,9 +16,18 @@ enum Statistic { K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_OUTLIER_KEYS, STATI
 
 // A number is its code times its scale. Lane t of a quad sees only the keys with key / 4 % 4 == t, so those can have a
 // scale of their own at no cost.
+//
+// A block is uneven when one mean and one scale would lose some token's V, as with an attention sink. Its V is then not
+// centred, and each token has a power of two of its own, which P carries as a bias on that key's logit.
 struct alignas(16) BlockScales {
   float key[4];
-  float value, log2_value, inverse_value, unused;
+  float value;
+  float even;  // 1 or 0
+  float unused[2];
+  u16 biases[BLOCK];  // float16, and only if uneven
+
+  DEVICE bool uneven() const { return even == 0; }
+  DEVICE float value_step(int key) const { return uneven() ? value * fast_exp2(Half::unpack(biases[key]).x) : value; }
 };
 
 // Each group of keys that share a scale may have one that is an outlier; see outlier_keys.cuh.
@@ -33,9 +42,9 @@ struct BlockNotes {
   BlockScales scales;
   OutlierKey outlier[4];
 };
-static_assert(sizeof(BlockNotes) == 4 * (24 + HEAD_DIM), "the launcher's figure");
+static_assert(sizeof(BlockNotes) == 4 * (88 + HEAD_DIM), "the launcher's figure");
 
-DEVICE float value_of(u8 code, bool fp8) {
+DEVICE float decoded(u8 code, bool fp8) {
   return fp8 ? __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f : i8(code);
 }
 
@@ -63,5 +72,5 @@ struct Range {
 
 DEVICE float int8_scale(float peak, float old_scale) {
   const float scale = max_or_nan(peak * (1.f / 127), SMALLEST_SCALE);
-  return scale <= old_scale * 1.001f && scale > old_scale * 0.5f ? old_scale : scale;
+  return scale <= old_scale * 1.004f && scale > old_scale * 0.5f ? old_scale : scale;
 }

@@ -11,10 +11,9 @@ constexpr int STAGE_BYTES = 2 * TILE_BYTES;
 static_assert(STAGES == 3 && SHARED_BYTES == STAGES * STAGE_BYTES, "the launcher's figures");
 static_assert(TILE_BYTES % (16 * THREADS) == 0, "the threads copy a tile in whole passes");
 
-// sums = BIAS_BITS + a * tile, over all COLUMNS of the tile's rows.
+// sums = biases + a * tile, over all COLUMNS of the tile's rows.
 template <int DEPTH, int COLUMNS, class Mma>
-DEVICE void multiply(u32 (&sums)[COLUMNS / 2], const u32* a, u32 tile, Mma mma) {
-  const u32 biases[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS};
+DEVICE void multiply(u32 (&sums)[COLUMNS / 2], const u32* a, u32 tile, const u32* biases, Mma mma) {
   UNROLL for (int step = 0; step < DEPTH / 32; ++step) {
     UNROLL for (int column = 0; column < COLUMNS; column += 16) {
       u32 b[4];
@@ -29,6 +28,8 @@ DEVICE void multiply(u32 (&sums)[COLUMNS / 2], const u32* a, u32 tile, Mma mma) 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const AttentionArgs a) {
   extern __shared__ __align__(1024) u8 memory[];
+  __shared__ UnevenWeights uneven;
+  uneven.clear();
   const u32 ring = shared_address(memory), warp = warp_index();
   const int warp_row = first_query(a) + 16 * warp;
   const i64 first_block = key_head(a) * a.kv.capacity;
@@ -58,6 +59,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
       q[2 * i + r] = __ldg(reinterpret_cast<const u32*>(a.q + index * HEAD_DIM) + 4 * i + threadIdx.x % 4);
   }
 
+  // If it could tell that these are equal, the compiler would set them afresh for most products.
+  u32 biases[4];
+  UNROLL for (int i = 0; i < 4; ++i) biases[i] = __shfl_sync(ALL_LANES, BIAS_BITS + threadIdx.x % 32 - i, i);
   IntegerSoftmax<true> softmax;
   const BlockNotes* notes = a.kv.notes + first_block;
   const bool lags = warp >= THREADS / 64;
@@ -66,19 +70,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
   const auto meet = [&] { copies_wait<0>(), fetch(previous, keys_left > 2 * BLOCK); };
   copies_wait<1>();
   _Pragma("unroll 1") do {
-    const float key_scale = __ldg(notes->scales.key + threadIdx.x % 4), value_scale = __ldg(&notes->scales.value);
+    const BlockScales& scales = notes->scales;
+    const float key_scale = __ldg(scales.key + threadIdx.x % 4), value_scale = __ldg(&scales.value),
+                even = __ldg(&scales.even);
     u32 words[64], p[16], product[OUT_WORDS];
-    multiply<HEAD_DIM, BLOCK>(words, q, ring + reading, [](auto... operands) { mma_s8(operands...); });
+    multiply<HEAD_DIM, BLOCK>(words, q, ring + reading, biases, [](auto... operands) { mma_s8(operands...); });
     if (lags) meet();
-    softmax.probabilities(Scores(words, q_scales, key_scale, keys_left), p, [](auto&&...) {});
-    multiply<BLOCK, HEAD_DIM>(product, p, ring + reading + TILE_BYTES,
+    Scores scores(words, q_scales, key_scale, keys_left);
+    if (even == 0) scores.add_weights_to(uneven), scores.add_biases(scales.biases);
+    softmax.probabilities(scores, p, [](auto&&...) {});
+    multiply<BLOCK, HEAD_DIM>(product, p, ring + reading + TILE_BYTES, biases,
                               [](auto... operands) { mma_u8_s8(operands...); });
-    softmax.weigh(p, value_scale);
+    softmax.weigh(p, value_scale, even);
     softmax.accumulate(product);
     if (!lags) meet();
     previous = reading;
     reading = reading == 2 * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
     ++notes, keys_left -= BLOCK;
   } while (keys_left > 0);
-  softmax.store(a, warp_row);
+  softmax.store(a, warp_row, uneven);
 }

@@ -32,6 +32,29 @@ DEVICE i64 query_index(const AttentionArgs& a, int query) {
   return (blockIdx.z * a.queries + min(query, int(a.queries) - 1)) * a.heads + blockIdx.y;
 }
 
+// For code that runs rarely: what derives from this is not kept in the main loop's registers.
+DEVICE u32 thread_afresh() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// The weight of each query's keys in uneven blocks, as a logarithm. Their P carries V's size, so its sum will not do.
+struct UnevenWeights {
+  float logs[QUERIES];
+
+  DEVICE float& of_row(int r) { return logs[thread_afresh() / 32 * 16 + thread_afresh() % 32 / 4 + 8 * r]; }
+  // Before a barrier.
+  DEVICE void clear() {
+    if (threadIdx.x < QUERIES) logs[threadIdx.x] = NO_REFERENCE;
+  }
+  DEVICE void add(int r, float log) {
+    if (thread_afresh() % 4) return;
+    const float old = of_row(r), top = max_or_nan(old, log);
+    of_row(r) = top + fast_log2(fast_exp2(old - top) + fast_exp2(log - top));
+  }
+};
+
 // A block's scores, whose sums started at BIAS_BITS.
 struct Scores {
   u32 (&words)[64];
@@ -52,6 +75,32 @@ struct Scores {
     int even = words[2 * r], odd = words[2 * r + 1];
     UNROLL for (int i = 4 + 2 * r; i < 64; i += 4) even = max(even, int(words[i])), odd = max(odd, int(words[i + 1]));
     return (__int_as_float(max(even, odd)) - BIAS) * scales[r];
+  }
+
+  DEVICE float logit(int i) const { return (__uint_as_float(words[i]) - BIAS) * scales[i / 2 % 2]; }
+
+  DEVICE void add_weights_to(UnevenWeights& weights) const {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float top = quad_max(peak(r));
+      float sum = 0;
+      UNROLL for (int i = 2 * r; i < 64; i += 4) sum += fast_exp2(logit(i) - top) + fast_exp2(logit(i + 1) - top);
+      weights.add(r, top + fast_log2(quad_sum(sum)));
+    }
+  }
+
+  // Adds each key's float16 bias, of at most 1024 in size, to its logit. The words get a scale that leaves room for it.
+  DEVICE void add_biases(const u16* biases) {
+    float new_scales[2], inverses[2];
+    UNROLL for (int r = 0; r < 2; ++r)
+      new_scales[r] = max_or_nan(fabsf(quad_max(peak(r))) * 0x1p-21f, 0x1p-12f),
+      inverses[r] = fast_reciprocal(new_scales[r]);
+    const u32* pairs = reinterpret_cast<const u32*>(biases) + thread_afresh() % 4 * 2;
+    UNROLL for (int tile = 0; tile < 16; ++tile) {
+      const float2 pair = Half::unpack(pairs[tile / 2 * 8 + tile % 2]);
+      UNROLL for (int i = 4 * tile; i < 4 * tile + 4; ++i)
+        words[i] = __float_as_uint(fmaf(logit(i) + (i % 2 ? pair.y : pair.x), inverses[i / 2 % 2], BIAS));
+    }
+    scales[0] = new_scales[0], scales[1] = new_scales[1];
   }
 
   // 2 ^ (logit + offset) as the A fragments for V: four words for each 32 keys, of which word i belongs to row i % 2.
@@ -78,15 +127,20 @@ DEVICE u32 pack_probabilities(float a, float b, float c, float d) {
 #endif
 }
 
-// out = sums / denominator, with V's centring and gain undone. Each lane of a quad has the whole denominator,
-// which counts in units of 2 ^ reference.
+// out = sums / all the weight, with V's centring and gain undone. Each lane of a quad has the whole denominator of the
+// even blocks, which counts in units of 2 ^ reference.
 DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums, const float (&denominators)[2],
-                         const float (&references)[2]) {
+                         const float (&references)[2], UnevenWeights& uneven) {
   const float* statistics = a.kv.statistics + key_head(a) * i64(STATISTICS * HEAD_DIM) + threadIdx.x % 4 * 2;
   const int row = warp_row + threadIdx.x % 32 / 4;
-  UNROLL for (int r = 0; r < 2; ++r)
+  float shares[2];
+  __syncwarp();
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const float total = max_or_nan(denominators[r] + fast_exp2(uneven.of_row(r) - references[r]), SMALLEST_SCALE);
+    shares[r] = fast_reciprocal(total);
     if (threadIdx.x % 4 == r && row + 8 * r < int(a.queries))
-      a.log_totals[query_index(a, row + 8 * r)] = references[r] + fast_log2(fmaxf(denominators[r], SMALLEST_SCALE));
+      a.log_totals[query_index(a, row + 8 * r)] = references[r] + fast_log2(total);
+  }
   UNROLL for (int vector = 0; vector < HEAD_DIM / 32; ++vector) {
     u32 words[2][4];
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -94,10 +148,11 @@ DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums
       const float2 mean = __ldg(reinterpret_cast<const float2*>(statistics + V_MEAN * HEAD_DIM + 8 * tile));
       const float2 gain = __ldg(reinterpret_cast<const float2*>(statistics + V_GAIN * HEAD_DIM + 8 * tile));
       UNROLL for (int r = 0; r < 2; ++r) {
-        const float share = fast_reciprocal(max_or_nan(denominators[r], SMALLEST_SCALE));
+        const auto restored = [&](float sum, float mean, float gain) {
+          return saturated<ELEMENT>(fmaf(sum * shares[r], fast_reciprocal(gain), denominators[r] * shares[r] * mean));
+        };
         const float* pair = sums + 4 * tile + 2 * r;
-        words[r][i] = ELEMENT::pack(saturated<ELEMENT>(fmaf(pair[0] * share, fast_reciprocal(gain.x), mean.x)),
-                                    saturated<ELEMENT>(fmaf(pair[1] * share, fast_reciprocal(gain.y), mean.y)));
+        words[r][i] = ELEMENT::pack(restored(pair[0], mean.x, gain.x), restored(pair[1], mean.y, gain.y));
       }
     }
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -126,14 +181,14 @@ struct IntegerSoftmax {
   }
 
   // Comes between a block's `probabilities` and its `accumulate`.
-  DEVICE void weigh(const u32 (&p)[16], float value_scale) {
+  DEVICE void weigh(const u32 (&p)[16], float value_scale, bool even) {
     if (BIASED || __any_sync(ALL_LANES, too_high(0) || too_high(1))) move_references();
     UNROLL for (int r = 0; r < 2; ++r) {
       // Dividing by the sum of the rounded P cancels much of the rounding.
       u32 total = BIAS_BITS;
       UNROLL for (int i = r; i < 16; i += 2) asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(total) : "r"(p[i]));
       const float weight = fast_exp2(peaks[r] - references[r]);
-      denominators[r] = fmaf(__uint_as_float(total) - BIAS, weight, denominators[r]);
+      if (even) denominators[r] = fmaf(__uint_as_float(total) - BIAS, weight, denominators[r]);
       // Two bits short, the weight's product with BIAS is exact.
       weights[r] = __uint_as_float(__float_as_uint(weight * value_scale) & (BIASED ? ~3u : ~0u));
     }
@@ -149,9 +204,9 @@ struct IntegerSoftmax {
     }
   }
 
-  DEVICE void store(const AttentionArgs& a, int warp_row) const {
+  DEVICE void store(const AttentionArgs& a, int warp_row, UnevenWeights& uneven) const {
     store_output(a, warp_row, sums, {quad_sum(denominators[0]), quad_sum(denominators[1])},
-                 {references[0] - LOG2_255, references[1] - LOG2_255});
+                 {references[0] - LOG2_255, references[1] - LOG2_255}, uneven);
   }
 
   DEVICE bool too_high(int r) const { return peaks[r] > references[r] + FAR; }

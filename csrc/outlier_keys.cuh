@@ -60,13 +60,14 @@ struct Correction {
     top = new_top, total = fmaf(total, kept, weight);
 
     const float* statistics = kv.statistics + stored_head * STATISTICS * HEAD_DIM;
+    const float step = notes.scales.value_step(key % BLOCK), centred = notes.scales.even;
     UNROLL for (int c = 0; c < CHUNKS; ++c) {
       float means[8], gains[8];
       load8_floats(statistics + V_MEAN * HEAD_DIM + first_channel(c), means);
       load8_floats(statistics + V_GAIN * HEAD_DIM + first_channel(c), gains);
       UNROLL for (int e = 0; e < 8; ++e) {
         const u8 code = kv.values[block * TILE_BYTES + swizzled<BLOCK>(first_channel(c) + e, key % BLOCK)];
-        const float value = fmaf(value_of(code, fp8_values) * notes.scales.value, fast_reciprocal(gains[e]), means[e]);
+        const float value = fmaf(decoded(code, fp8_values) * step, fast_reciprocal(gains[e]), means[e] * centred);
         sums[c][e] = fmaf(sums[c][e], kept, weight * value);
       }
     }

@@ -2,7 +2,8 @@
 // A block takes a key head. Each channel has SLICES threads, which take turns at the sampled tokens.
 #include "attention_layout.cuh"
 
-constexpr int SLICES = THREADS / HEAD_DIM;
+constexpr int SLICES = THREADS / HEAD_DIM, TAMING_ROUNDS = 3;
+static_assert(MOST_TOKENS <= THREADS, "a thread takes a token's norm");
 
 struct Sampled {
   const u16* x;
@@ -50,7 +51,6 @@ DEVICE float mean_over_tokens(int tokens, Term term) {
 DEVICE Moments tamed_moments(const Sampled& s) {
   __shared__ float norms[MOST_TOKENS];
   const int tokens = s.tokens, lane = threadIdx.x % 32;
-  float total = 0, largest = 0;
   _Pragma("unroll 4") for (int token = threadIdx.x / 32; token < tokens; token += THREADS / 32) {
     float square = 0;
     UNROLL for (int channel = 0; channel < HEAD_DIM; channel += 32) {
@@ -58,11 +58,16 @@ DEVICE Moments tamed_moments(const Sampled& s) {
       square = fmaf(x, x, square);
     }
     const float norm = sqrtf(warp_sum(square));
-    if (lane == 0) norms[token] = norm, total += norm, largest = fmaxf(largest, norm);
+    if (lane == 0) norms[token] = norm;
   }
-  __shared__ float slots[32];
-  const float all = sum_over_block(total), others = all - block_peak(largest, slots);
-  const float limit = others > 0 ? 3 * others / (tokens - 1) : all;
+  __syncthreads();
+  float limit = __int_as_float(0x7f800000);
+  for (int round = 0; round < TAMING_ROUNDS; ++round) {
+    __shared__ float slots[32];
+    const float norm = int(threadIdx.x) < tokens ? fminf(norms[threadIdx.x], limit) : 0.f;
+    const float others = sum_over_block(norm) - block_peak(norm, slots);
+    if (others > 0) limit = fminf(limit, 3 * others / (tokens - 1));
+  }
   const auto tamed = [&](int token, int channel) {
     return s.at(token, blockIdx.x, channel) * (norms[token] > limit ? limit * fast_reciprocal(norms[token]) : 1.f);
   };

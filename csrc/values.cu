@@ -1,5 +1,5 @@
 // V on its way into attention, in one pass: centred, evened out by channel, quantised with a scale for each block of
-// keys, and transposed into the tiles of attention_layout.cuh.
+// keys, or for each token of an uneven block, and transposed into the tiles of attention_layout.cuh.
 // A block takes one tile. A thread takes 16 keys of 8 channels, so it both reads and writes 16 bytes at a time.
 #include "attention_layout.cuh"
 
@@ -11,15 +11,24 @@ struct ValuesArgs {
   Blocks kv;
 };
 
-// FP8 needs no fitting: unit-sized values at a scale of 1/2 leave ample room both ways. Only what would overflow
-// raises the scale, by powers of two, so that older codes in the block stay exact.
-DEVICE float fp8_scale(float peak) {
-  const float least = max_or_nan(peak * (1.f / 448), 0.5f);
-  return least == least ? __uint_as_float((__float_as_uint(least) + 0x7fffff) & 0x7f800000) : least;
+constexpr int WARPS = THREADS / 32, RESIDENT_THREADS = __CUDA_ARCH__ >= 1000 ? 256 : 384;  // more would spill
+constexpr float LARGEST_EXPONENT = 60;
+
+// A token's largest channel, as it came and centred. The usual token's is about 3.
+struct Peaks {
+  float own, centred;
+};
+
+// FP8 needs no scale, but its error follows the centred size, and its precision holds only from 2^-6 to 448.
+// INT8's error follows the block's peak: at a sixth of it, a token is as close as in FP8.
+DEVICE bool loses_detail(Peaks token, float block_peak) {
+  if (FP8) return token.centred > 2 * token.own || token.centred > 448 || token.own < 1.f / 8;
+  return block_peak > 6 * token.own;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(const ValuesArgs a) {
-  __shared__ float slots[32];
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS) values(const ValuesArgs a) {
+  __shared__ float slots[32], inverses[BLOCK];
+  __shared__ Peaks peaks[WARPS][BLOCK];
   const Range range = {int(a.start), int(a.start + a.tokens), int(a.kv.length)};
   const int own_block = range.start / BLOCK + blockIdx.x / u32(a.kv.heads), head = blockIdx.x % u32(a.kv.heads);
   const int first_key = own_block * BLOCK + threadIdx.x % 32 / 4 * 16,
@@ -35,38 +44,65 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) values(cons
   load8_floats(a.kv.statistics + (stored_head * STATISTICS + V_GAIN) * HEAD_DIM + channel, gains);
   u8* tile = a.kv.values + block * TILE_BYTES;
   const auto place = [&](int e) { return tile + swizzled<BLOCK>(channel + e, first_key % BLOCK); };
+  BlockScales& scales = a.kv.notes[block].scales;
 
-  // Nearly every tile is wholly fresh, and gets code with no conditions in it.
-  const auto quantize = [&](bool whole) {
-    const float old_scale = !whole && range.keeps_some(own_block) ? a.kv.notes[block].scales.value : 0.f;
-    const auto value = [&](int i, int e) {
-      if (!whole && !range.fresh(first_key + i))
-        return range.kept(first_key + i) ? value_of(place(e)[i], FP8) * old_scale : 0.f;
-      const float2 pair =
-          ELEMENT::unpack(e < 2 ? inputs[i].x : e < 4 ? inputs[i].y : e < 6 ? inputs[i].z : inputs[i].w);
-      return ((e % 2 ? pair.y : pair.x) - means[e]) * gains[e];
-    };
-    float peak = 0;
-    UNROLL for (int e = 0; e < 8; ++e) UNROLL for (int i = 0; i < 16; ++i) peak = max_or_nan(peak, fabsf(value(i, e)));
-    peak = block_peak(peak, slots);
-    const float scale = FP8 ? fp8_scale(peak) : int8_scale(peak, old_scale), inverse = fast_reciprocal(scale);
-    // Working the values out again costs less than the registers to hold them.
-    UNROLL for (int i = 0; i < 16; ++i)
-      asm volatile("" : "+r"(inputs[i].x), "+r"(inputs[i].y), "+r"(inputs[i].z), "+r"(inputs[i].w));
-    UNROLL for (int e = 0; e < 8; ++e) {
-      const auto word = [&](int i) {
-        const float4 x = {value(i, e) * inverse, value(i + 1, e) * inverse, value(i + 2, e) * inverse,
-                          value(i + 3, e) * inverse};
-        if constexpr (FP8)
-          return pack_fp8(x.x, x.y, x.z, x.w);
-        else
-          return pack_s8(x.x, x.y, x.z, x.w);
-      };
-      *reinterpret_cast<uint4*>(place(e)) = {word(0), word(4), word(8), word(12)};
+  // A key that is kept takes back what its codes stand for. One past the end repeats the last, and is masked later.
+  float old_scale = 0;
+  if (range.keeps_some(own_block)) {
+    old_scale = scales.uneven() ? 0.f : scales.value;
+    UNROLL for (int i = 0; i < 16; ++i) {
+      if (!range.kept(first_key + i)) continue;
+      const float step = scales.value_step((first_key + i) % BLOCK);
+      float v[8];
+      UNROLL for (int e = 0; e < 8; ++e)
+        v[e] = saturated<ELEMENT>(fmaf(decoded(place(e)[i], FP8) * step, fast_reciprocal(gains[e]), means[e] * scales.even));
+      inputs[i] = pack8<ELEMENT>(v);
     }
-    if (threadIdx.x == 0)
-      *reinterpret_cast<float4*>(&a.kv.notes[block].scales.value) = {scale, fast_log2(scale), inverse, 0.f};
+  }
+  const auto input = [&](int i, int e) {
+    const float2 pair = ELEMENT::unpack(e < 2 ? inputs[i].x : e < 4 ? inputs[i].y : e < 6 ? inputs[i].z : inputs[i].w);
+    return e % 2 ? pair.y : pair.x;
   };
-  if (range.fresh(own_block * BLOCK) && range.fresh(own_block * BLOCK + BLOCK - 1)) quantize(true);
-  else quantize(false);
+
+  float peak = 0;
+  UNROLL for (int i = 0; i < 16; ++i) {
+    Peaks token = {};
+    UNROLL for (int e = 0; e < 8; ++e)
+      token = {fmaxf(token.own, fabsf(input(i, e) * gains[e])),
+               max_or_nan(token.centred, fabsf((input(i, e) - means[e]) * gains[e]))};
+    peak = max_or_nan(peak, token.centred);
+    token = {quad_max(token.own), FP8 ? quad_max(token.centred) : 0.f};
+    if (threadIdx.x % 4 == 0) peaks[threadIdx.x / 32][i * 8 + threadIdx.x % 32 / 4] = token;
+  }
+  peak = block_peak(peak, slots);
+
+  bool lost = false;
+  for (int at = threadIdx.x; at < BLOCK; at += THREADS) {
+    Peaks token = {};
+    for (auto& warp : peaks) token = {fmaxf(token.own, warp[at].own), fmaxf(token.centred, warp[at].centred)};
+    lost |= peak > 0 && loses_detail(token, peak);
+    // The margin lets a token that is rounded again keep its exponent.
+    const float exponent = fminf(fmaxf(ceilf(fast_log2(token.own) - 0.005f), -LARGEST_EXPONENT), LARGEST_EXPONENT);
+    inverses[at] = fast_exp2(-exponent), scales.biases[at % 8 * 16 + at / 8] = Half::pack(exponent, 0.f);
+  }
+  const bool uneven = __syncthreads_or(lost);
+  const float fitted = FP8 ? 1.f : uneven ? 1.f / 127 : int8_scale(peak, old_scale), not_a_number = __int_as_float(-1);
+  const float scale = peak < fast_exp2(LARGEST_EXPONENT) ? fitted : not_a_number;
+  if (threadIdx.x == 0) scales.value = scale, scales.even = !uneven;
+
+  // Unpacking the values again costs less than the registers to hold them.
+  float factors[16];
+  UNROLL for (int i = 0; i < 16; ++i) {
+    asm volatile("" : "+r"(inputs[i].x), "+r"(inputs[i].y), "+r"(inputs[i].z), "+r"(inputs[i].w));
+    factors[i] = fast_reciprocal(scale) * (uneven ? inverses[i * 8 + threadIdx.x % 32 / 4] : 1.f);
+  }
+  UNROLL for (int e = 0; e < 8; ++e) {
+    const float mean = uneven ? 0.f : means[e];
+    const auto word = [&](int first) {
+      const auto x = [&](int i) { return (input(first + i, e) - mean) * gains[e] * factors[first + i]; };
+      if constexpr (FP8) return pack_fp8(x(0), x(1), x(2), x(3));
+      else return pack_s8(x(0), x(1), x(2), x(3));
+    };
+    *reinterpret_cast<uint4*>(place(e)) = {word(0), word(4), word(8), word(12)};
+  }
 }

@@ -73,6 +73,8 @@ class Selection:
         timed = [each for each in fit if each.name in self.seconds]
         if not timed:
             return fit[0]
+        if any(not each.plain and not self.results[each.name].weakness for each in timed):
+            timed = [each for each in timed if not self.results[each.name].weakness]
         if self.call.lowest_memory:
             timed = [each for each in timed if each.frugal] or timed
         limit = NEAR_TIE * min(self.seconds[each.name] for each in timed)
@@ -87,9 +89,9 @@ class Selection:
         if self.call.lowest_memory and chosen.frugal and not backend.frugal:
             return "it would hold 16-bit K and V, where the least memory is wanted"
         ratio = self.seconds[backend.name] / self.seconds[chosen.name]
-        return (
-            f"it takes {ratio:.2f} times as long" if ratio >= 1 else "it is as fast, but further from exact or larger"
-        )
+        if ratio >= 1:
+            return f"it takes {ratio:.2f} times as long"
+        return self.results[backend.name].weakness or "it is as fast, but further from exact or larger"
 
     def _worth_a_notice(self, chosen: Backend) -> list[Backend]:
         """Those that failed their trial, and those that stand before the first that can run."""

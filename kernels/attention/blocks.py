@@ -16,7 +16,7 @@ HEAD_DIMS = (64, 128)
 class Blocks(NamedTuple):
     keys: Tensor  # bytes [batch, heads, blocks, BLOCK * dim]
     values: Tensor  # the same
-    notes: Tensor  # float32 [batch, heads, blocks, 24 + dim]: 8 of scales, and then outlier keys
+    notes: Tensor  # float32 [batch, heads, blocks, 88 + dim]: 72 of scales, and then outlier keys
     statistics: Tensor
 
     @classmethod
@@ -24,7 +24,7 @@ class Blocks(NamedTuple):
         batch, heads, _, dim = statistics.shape
         shape = batch, heads, ceil_div(tokens, BLOCK)
         keys, values = (statistics.new_empty(*shape, BLOCK * dim, dtype=torch.uint8) for _ in range(2))
-        return cls(keys, values, statistics.new_empty(*shape, 24 + dim), statistics)
+        return cls(keys, values, statistics.new_empty(*shape, 88 + dim), statistics)
 
     def holding(self, tokens: int) -> "Blocks":
         count = ceil_div(tokens, BLOCK)

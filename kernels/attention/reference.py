@@ -2,6 +2,7 @@
 
 Q and K are balanced, rotated and INT8: Q with a scale for each token, and K with four for each block of 128 keys.
 `fast` multiplies P and V in FP8. `accurate` multiplies unsigned 8-bit P by INT8 V, each scaled block by block.
+A block whose tokens differ much in the size of V is uneven: each token gets a scale of its own, which P carries.
 An outlier key is left unquantised, and meets unquantised Q.
 """
 
@@ -20,6 +21,7 @@ from .statistics import K_GAIN, K_MEAN, Q_GAIN, V_GAIN, V_MEAN, measure
 
 BLOCK = 128
 _SMALLEST_SCALE = 1e-30
+_LARGEST_EXPONENT = 60
 _SCORES_AT_ONCE = 1 << 24
 
 
@@ -54,6 +56,21 @@ def _outliers(groups: Tensor) -> Tensor:
     return stands_out & (stands_out.sum((3, 5), keepdim=True) == 1) & (peaks > 16 * groups.shape[-1] ** 0.5)
 
 
+def _on_value_grid(centred: Tensor, mean: Tensor, present: Tensor, fp8: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """[..., BLOCK, dim] as csrc/values.cu rounds it, each token's exponent, and whether its block is uneven."""
+    own = centred + mean
+    sizes, peaks = (x.abs().amax(-1, keepdim=True) for x in (own, centred))
+    peak = peaks.amax(-2, keepdim=True)
+    lost = (peaks > 2 * sizes) | (peaks > 448) | (sizes < 1 / 8) if fp8 else peak > 6 * sizes
+    uneven = (lost & present).any(-2, keepdim=True) & (peak > 0)
+    exponents = (sizes.log2() - 0.005).ceil().clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT) * uneven
+    own = own / exponents.exp2()
+    by_token = (_on_fp8_grid(own) if fp8 else (own * 127).round() / 127) * exponents.exp2() - mean
+    by_block = _on_fp8_grid(centred) if fp8 else _on_int8_grid(centred, (-2, -1))
+    present = present * torch.where(peak < 2.0**_LARGEST_EXPONENT, 1, torch.nan)
+    return torch.where(uneven, by_token, by_block) * present, exponents, uneven.expand_as(exponents)
+
+
 class ReferenceKV(PreparedKV):
     """Holds what the codes stand for, in float32, as [batch, heads, tokens, dim]."""
 
@@ -63,13 +80,14 @@ class ReferenceKV(PreparedKV):
         self.statistics, self.awaits_sample = measure(sample), sample.k.shape[1] == 0
         shape = (self.batch, self.heads, ceil_div(capacity, BLOCK) * BLOCK, self.dim)
         self.keys, self.values = (self.statistics.new_empty(shape) for _ in range(2))
+        self.notes = self.statistics.new_empty(*shape[:3], 2)  # the exponent, and whether the block is uneven
 
     def _store(self, k: Tensor, v: Tensor, start: int, norm_rope: NormRope) -> None:
         if self.awaits_sample:
             self.statistics, self.awaits_sample = measure(Sample.of(norm_rope.apply(k), v)), False
         stop = start + k.shape[1]
         touched = slice(start // BLOCK * BLOCK, ceil_div(stop, BLOCK) * BLOCK)
-        self.keys, self.values = grown(self.keys, touched.stop), grown(self.values, touched.stop)
+        self.keys, self.values, self.notes = (grown(x, touched.stop) for x in (self.keys, self.values, self.notes))
         frozen = self.statistics.split(1, 2)
         self.keys[:, :, start:stop] = hadamard((norm_rope.apply(k).transpose(1, 2) - frozen[K_MEAN]) * frozen[K_GAIN])
         self.values[:, :, start:stop] = (v.transpose(1, 2) - frozen[V_MEAN]) * frozen[V_GAIN]
@@ -79,7 +97,10 @@ class ReferenceKV(PreparedKV):
         outlier = _outliers(keys)
         keys.copy_(torch.where(outlier, keys, _on_int8_grid(keys * ~outlier, (3, 5, 6))))
         values = self.values[:, :, touched].unflatten(2, (-1, BLOCK))
-        values.copy_(_on_fp8_grid(2 * values) / 2 if self.fp8 else _on_int8_grid(values, (3, 4)))
+        present = torch.arange(touched.start, touched.stop, device=k.device).view(-1, BLOCK, 1) < max(stop, self.length)
+        rounded, *notes = _on_value_grid(values, (frozen[V_MEAN] * frozen[V_GAIN])[:, :, None], present, self.fp8)
+        values.copy_(rounded)
+        self.notes[:, :, touched] = torch.cat(notes, -1).flatten(2, 3)
 
     def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
         frozen = self.statistics.split(1, 2)
@@ -98,13 +119,18 @@ class ReferenceKV(PreparedKV):
         keys = self.keys[:, :, : self.length].mT
         scores = torch.where(outlier, queries @ keys, _on_int8_grid(queries, (3,)) @ keys)
         scores = scores - scores.amax(-1, keepdim=True)
-        blocks = F.pad(scores.masked_fill(outlier, -1e30), (0, -self.length % BLOCK), value=-torch.inf)
+        exponents, uneven = self.notes[:, :, None, : self.length].unbind(-1)
+        blocks = F.pad((scores + exponents).masked_fill(outlier, -1e30), (0, -self.length % BLOCK), value=-torch.inf)
         blocks = blocks.unflatten(-1, (-1, BLOCK))
         peaks = blocks.amax(-1, keepdim=True)
         p = (blocks - peaks).exp2()
         p = _on_fp8_grid(p * 128) / 128 if self.fp8 else (p * 255).round() / 255
-        p = torch.where(outlier, scores.exp2(), (p * peaks.exp2()).flatten(-2)[..., : self.length])
-        return p @ self.values[:, :, : self.length] / p.sum(-1, keepdim=True)
+        exact = scores.exp2()
+        p = torch.where(outlier, exact, (p * peaks.exp2()).flatten(-2)[..., : self.length] * (-exponents).exp2())
+        # An uneven block counts unrounded, and holds V with its mean.
+        counted, frozen = torch.where(uneven > 0, exact, p), self.statistics.split(1, 2)
+        surplus = (p - counted).sum(-1, keepdim=True) * frozen[V_MEAN] * frozen[V_GAIN]
+        return (p @ self.values[:, :, : self.length] + surplus) / counted.sum(-1, keepdim=True)
 
     @property
     def nbytes(self) -> int:

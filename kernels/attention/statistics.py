@@ -16,6 +16,7 @@ from .backend import SAMPLE_TOKENS, Sample
 
 # Rows of the result, as csrc/attention_layout.cuh numbers them.
 K_MEAN, K_GAIN, Q_GAIN, V_MEAN, V_GAIN, HAS_OUTLIER_KEYS, STATISTICS = range(7)
+_TAMING_ROUNDS = 3  # several large tokens raise each other's limit
 
 
 @functools.cache
@@ -64,10 +65,11 @@ def measure(sample: Sample) -> Tensor:
 
 def _tamed(x: Tensor) -> Tensor:
     """Shrinks the rare token that is far larger than the rest, so that it does not speak for them."""
-    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    others = norms.sum(-3, keepdim=True) - norms.amax(-3, keepdim=True)  # among a few, the largest would hide itself
-    limit = 3 * others / max(x.shape[-3] - 1, 1)
-    return x * torch.where((norms > limit) & (others > 0), limit / norms, 1.0)
+    norms = kept = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    for _ in range(_TAMING_ROUNDS):
+        others = kept.sum(-3, keepdim=True) - kept.amax(-3, keepdim=True)  # among a few, the largest would hide itself
+        kept = torch.where(others > 0, kept.minimum(3 * others / max(x.shape[-3] - 1, 1)), kept)
+    return x * torch.where(norms > kept, kept / norms, 1.0)
 
 
 def _spread(variance: Tensor, tokens: int) -> Tensor:

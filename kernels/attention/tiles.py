@@ -35,10 +35,11 @@ def variant(name: str, dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
     tile = TILES[name]
     shared_bytes = tile.stages * 2 * BLOCK * dim
     if tile.hopper:  # the bias and the queries, with a little for scales and barriers
-        shared_bytes += 1024 + tile.queries * dim + 256
+        shared_bytes += 1024 + tile.queries * dim + 1024
     if fp8:  # the ones, and the float32 totals
         shared_bytes += tile.stages * 8 * BLOCK + tile.queries * (4 * dim + 32)
-    return Variant.of(tile.kernel, dtype, tile.threads, shared_bytes, head_dim=dim, fp8=fp8, stages=tile.stages)
+    shape = {"head_dim": dim, "queries": tile.queries, "stages": tile.stages}
+    return Variant.of(tile.kernel, dtype, tile.threads, shared_bytes, fp8=fp8, **shape)
 
 
 @functools.lru_cache(maxsize=256)

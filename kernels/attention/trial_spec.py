@@ -12,6 +12,7 @@ from ..trials.spec import Check, Size, TrialSpec
 from . import norm_rope_kernel, statistics
 from .backend import ACCURATE, STREAMED, WHOLE, AttentionBackend, Sample, precision_of, sample_positions
 from .exact import ExactAttention
+from .hard_inputs import HARD_INPUTS
 from .norm_rope import NO_NORM_ROPE, NormRope, rope_table
 from .thyme import THYME_BACKENDS
 
@@ -21,6 +22,7 @@ _CHUNK_TOKENS, _GROUP_HEADS = 8192, 8
 
 # On Gaussian inputs, and with outlier channels in K. A right FP8 kernel gives 0.039, and up to 0.09 without a rotation.
 _BOUNDS = {"fast": (0.05, 0.12), "accurate": (0.025, 0.025)}
+_HARD_TOKENS, _HARD_QUERIES, _HARD_BOUND = 1536, 128, 0.06
 _SAGE_GROUPS = {True: (16, 128), False: (32, 64)}  # tokens that share a scale in Q and in K, on Hopper and elsewhere
 # Head size, norm, RoPE pairs, split-half, float32 table.
 _MODEL_NORM_ROPES = (
@@ -65,6 +67,11 @@ class AttentionTrialSpec(TrialSpec):
         louder = k.clone()
         louder[:, 77] *= 100
         yield self._check("an outlier key", self._whole, q, louder, v, loud)
+        for name, harden in HARD_INPUTS.items():
+            q, k, v = (x.float() for x in self._qkv(_HARD_TOKENS, _HARD_TOKENS))
+            rows = harden(q, k, v)
+            q, k, v = (x.to(self.call.dtype) for x in (q[:, rows][:, :_HARD_QUERIES], k, v))
+            yield self._check(name, self._whole, q, k, v, _HARD_BOUND)._replace(hard=True)
         q, k, v = self._qkv(300, 300)
         for model, norm_rope in self._norm_ropes(300, 2).items() if self.call.width == 128 else ():
             run = partial(self._streamed, q_norm_rope=norm_rope, k_norm_rope=norm_rope)

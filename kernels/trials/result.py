@@ -13,6 +13,7 @@ class TrialResult(NamedTuple):
     lasting: bool = True  # False where the cause is not the backend's, such as a full card
     error: float = 0.0  # its largest, against float32
     seconds: Sequence[float] = ()  # at each rung of the ladder, the last dimension changing fastest
+    weakness: str | None = None  # the first hard input that it is far off on
 
     def seconds_at(self, ladder: Ladder, size: Size) -> float:
         """A call's time is linear in each dimension of its size, so between rungs it is interpolated.

@@ -60,7 +60,7 @@ class _Runner:
         self.number, self.spec, self.card, self.send = number, spec, card, send
         self.share_done = 0.0
         self.standing: dict[str, Backend] = {}  # launched, and not yet found wrong
-        self.errors: dict[str, float] = {}
+        self.found: dict[str, TrialResult] = {}
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
 
     def examine(self, pickled: dict[str, bytes], builds: list[Future[Any]]) -> None:
@@ -82,7 +82,7 @@ class _Runner:
             self._time(self.spec.workload(size))
             self.share_done += 0.5 / len(sizes)
         for name in self.standing:
-            self._judge(name, TrialResult(error=self.errors[name], seconds=self.seconds[name]))
+            self._judge(name, self.found[name]._replace(seconds=self.seconds[name]))
 
     def _admit(self, backend: Backend, checks: list[Check]) -> None:
         if cause := backend.unavailable(self.card):
@@ -90,7 +90,10 @@ class _Runner:
             return
         backend.load(self.spec.call)
         self.standing[backend.name] = backend
-        self.errors[backend.name] = max(_error(backend, check) for check in checks)
+        errors = [(check, _error(backend, check)) for check in checks]
+        weak = (f"it is off by {error:.0%} on {check.name}" for check, error in errors if error > check.bound)
+        largest = max(error for check, error in errors if not check.hard)
+        self.found[backend.name] = TrialResult(error=largest, weakness=next(weak, None))
 
     def _rehearse(self, workload: Callable[[Any], object]) -> None:
         """Fills the wait for the compilers: cuDNN plans for each new size, which takes longer than to time it."""
@@ -162,7 +165,7 @@ def _error(backend: Backend, check: Check) -> float:
     if not found.isfinite().all():
         raise KernelError(f"it gave NaN or Inf, on {check.name}")
     error = ((found - check.expected).norm() / check.expected.norm()).item()
-    if error > check.bound:
+    if error > check.bound and not (check.hard and backend.packages):
         raise KernelError(
             f"it gave wrong numbers on {check.name}, off by {error:.1%} where {check.bound:.1%} is allowed"
         )

@@ -23,6 +23,7 @@ class Check(NamedTuple):
     run: Callable[[Any], Tensor]  # takes the backend
     expected: Tensor  # float32, on the CPU
     bound: float  # of the relative error
+    hard: bool = False  # another package's kernel that passes its bound is only weak here, not wrong
 
 
 @dataclass(frozen=True)

@@ -1,56 +1,15 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 from comfy_thyme.kernels import attend, attend_prepared, notices, prepare_kv
 from comfy_thyme.kernels.attention.trial_spec import among_nans
-from harness.compare import relative_error
+from harness.compare import exact_attention, relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]
 
 
-class Mode:
-    def __init__(self, backend, precision, error):
-        self.options, self.error = {"backend": backend, "precision": precision}, error
-        self.device = "cpu" if backend == "reference" else "cuda"
-
-    def qkv(self, queries, keys=None, heads=2, key_heads=None, dim=128, batch=1, dtype=torch.bfloat16):
-        generator = torch.Generator(self.device).manual_seed(queries)
-        sizes = [(queries, heads), *[(queries if keys is None else keys, key_heads or heads)] * 2]
-        return [torch.randn(batch, *size, dim, generator=generator, device=self.device).to(dtype) for size in sizes]
-
-    def check(self, q, k, v, error=None, **options):
-        result = attend(q, k, v, **self.options, **options)
-        assert relative_error(result, exact(q, k, v, **options)) < (error or self.error)
-
-
-# Few keys or queries leave a measured error a few percent of noise, hence a little more than 0.040 for FP8.
-OURS = [
-    pytest.param(Mode(*mode), marks=pytest.mark.gpu, id="-".join(mode[:2]))
-    for mode in (
-        ("thyme", "fast", 0.043),
-        ("thyme", "accurate", 0.02),
-        ("thyme-mma", "fast", 0.02),
-        ("thyme-mma-small", "fast", 0.02),
-    )
-]
-MODES = [
-    pytest.param(Mode("reference", "fast", 0.043), id="reference-fast"),
-    pytest.param(Mode("reference", "accurate", 0.02), id="reference-accurate"),
-    *OURS,
-]
-
-
-def exact(q, k, v, scale=None, mask=None, causal=False):
-    q, k, v = (x.float().transpose(1, 2).contiguous() for x in (q, k, v))
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).transpose(1, 2)
-
-
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "lengths", [*((n, n) for n in (1, 9, 31, 32, 33, 63, 65, 127, 128, 129, 257)), (1001, 503)], ids=str
 )
@@ -61,7 +20,6 @@ def test_odd_lengths_among_nans(mode, lengths):
     mode.check(q, k, v)
 
 
-@pytest.mark.parametrize("mode", MODES)
 @given(
     queries=st.integers(64, 500),
     keys=st.integers(1, 2600),
@@ -77,20 +35,18 @@ def test_any_shape_is_close_repeatable_and_leaves_its_inputs(mode, queries, keys
     arrange = (lambda x: x) if layout == "NHD" else (lambda x: x.transpose(1, 2))
     inputs = [arrange(x).clone(memory_format=torch.contiguous_format) for x in tensors]
     first, second = (attend(*inputs, layout=layout, **mode.options) for _ in range(2))
-    assert relative_error(arrange(first), exact(*tensors)) < mode.error
+    assert relative_error(arrange(first), exact_attention(*tensors)) < mode.error
     assert torch.equal(first, second)
     assert all(torch.equal(arrange(used), fresh) for used, fresh in zip(inputs, tensors, strict=True))
 
 
-@pytest.mark.parametrize("mode", OURS[1:])
 @pytest.mark.parametrize("dim", [64, 128])
-def test_integer_kernels_do_the_references_arithmetic(mode, dim):
-    q, k, v = mode.qkv(300, 1000, dim=dim, dtype=torch.float16)
+def test_integer_kernels_do_the_references_arithmetic(integer_mode, dim):
+    q, k, v = integer_mode.qkv(300, 1000, dim=dim, dtype=torch.float16)
     expected = attend(q, k, v, precision="accurate", backend="reference")
-    assert relative_error(attend(q, k, v, **mode.options), expected) < 0.003
+    assert relative_error(attend(q, k, v, **integer_mode.options), expected) < 0.003
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_a_querys_result_does_not_depend_on_its_neighbours(mode):
     q, k, v = mode.qkv(500, 3000 if mode.device == "cuda" else 300)
     kv = prepare_kv(k * 4, v, **mode.options)
@@ -99,14 +55,12 @@ def test_a_querys_result_does_not_depend_on_its_neighbours(mode):
     assert relative_error(parts, attend_prepared(q, kv)) <= tolerance
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("dtype", "value"), [(torch.float16, 1000), (torch.float16, 65504), (torch.bfloat16, 1e5)])
 def test_a_constant_v_comes_out_unchanged(mode, dtype, value):
     q, k, v = mode.qkv(64, 4096, dtype=dtype)
     assert torch.equal(attend(q * 0, k, v.fill_(value), **mode.options), v[:, :64])
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_all_zeros(mode, dtype):
     q, k, v = mode.qkv(130, 257, heads=8, dtype=dtype)
@@ -116,7 +70,6 @@ def test_all_zeros(mode, dtype):
     assert not attend(q, k, v * 0, **mode.options).any()
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", ["k channel", "q channel", "v channel", "four k channels", "k offset", "v offset"])
 def test_loud_channels_and_offsets(mode, case):
     # A head with one outlier channel in V is a single draw of its rounding, so that takes many heads.
@@ -131,7 +84,6 @@ def test_loud_channels_and_offsets(mode, case):
     mode.check(q, k, v)
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("position", [8, 77])  # one that the statistics sample, and one that they miss
 def test_one_key_a_hundred_times_the_rest(mode, position):
     q, k, v = mode.qkv(1024, 4096, heads=4)
@@ -141,7 +93,6 @@ def test_one_key_a_hundred_times_the_rest(mode, position):
     mode.check(q, k[:, few], v[:, few])
 
 
-@pytest.mark.parametrize("mode", MODES)
 @given(
     keys=st.integers(200, 1500),
     loud=st.dictionaries(st.integers(0, 7), st.sampled_from([10, 30, 100, 1000]), min_size=1, max_size=3),
@@ -156,26 +107,24 @@ def test_outlier_keys_survive_later_writes_and_go_when_overwritten(mode, keys, l
         k[1, group // 4 * 128 + group % 4 * 4 + 17, 1] *= loudness
     kv = prepare_kv(k[:, :cut], v[:, :cut], **mode.options)
     kv.write(k[:, cut:], v[:, cut:])
-    assert relative_error(attend_prepared(q, kv)[1, :, 2:], exact(q, k, v)[1, :, 2:]) < mode.error * 1.1
+    assert relative_error(attend_prepared(q, kv)[1, :, 2:], exact_attention(q, k, v)[1, :, 2:]) < mode.error * 1.1
     kv = prepare_kv(quiet, v, **mode.options)
     for keys_now in (k, quiet):
         kv.write(keys_now[:, 1:], v[:, 1:], 1)
-    assert relative_error(attend_prepared(q, kv), exact(q, quiet, v)) < mode.error * 1.1
+    assert relative_error(attend_prepared(q, kv), exact_attention(q, quiet, v)) < mode.error * 1.1
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("size", [1e-4, 1e2, 1e4])
 def test_extreme_sizes_stay_among_the_values(mode, size):
     q, k, v = mode.qkv(130, 700, dtype=torch.float16)
     result = attend(q * size, k * size, v * size, **mode.options).float()
-    expected = exact(q * size, k * size, v * size)
+    expected = exact_attention(q * size, k * size, v * size)
     # Where softmax picks one key, rounding may pick the runner-up for a few queries.
     row_errors = (result - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert result.isfinite().all()
     assert row_errors.median() < mode.error
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("culprit", range(3))
 def test_a_nan_is_not_hidden(mode, culprit):
     tensors = mode.qkv(600)
@@ -183,29 +132,25 @@ def test_a_nan_is_not_hidden(mode, culprit):
     assert attend(*tensors, **mode.options)[0, 300, 1].isnan().any()
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_no_tokens(mode):
     assert attend(*mode.qkv(0, 5), **mode.options).shape == (1, 0, 2, 128)
     assert attend(*mode.qkv(0, 0), **mode.options).shape == (1, 0, 2, 128)
     assert not attend(*mode.qkv(5, 0), **mode.options).any()
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_views_that_start_one_element_in(mode):
     mode.check(*(x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x) for x in mode.qkv(200, heads=4)))
 
 
-@pytest.mark.parametrize("mode", OURS)
 @pytest.mark.parametrize("tokens", [100_000, 200_064])
-def test_the_last_rows_of_a_fused_buffer_past_32_bit_offsets(mode, tokens):
+def test_the_last_rows_of_a_fused_buffer_past_32_bit_offsets(gpu_mode, tokens):
     fused = torch.empty(1, tokens, 3, 56, 128, dtype=torch.bfloat16, device="cuda")[:, :, :, -4:].normal_()
     q, k, v = fused.unbind(2)
     v[:, -64:] *= 30  # so that the last keys matter
-    result = attend(q, k, v, **mode.options)
-    assert relative_error(result[:, -256:], exact(q[:, -256:], k, v)) < mode.error
+    result = attend(q, k, v, **gpu_mode.options)
+    assert relative_error(result[:, -256:], exact_attention(q[:, -256:], k, v)) < gpu_mode.error
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dim", [40, 160, 256])
 def test_other_head_sizes_are_right_with_one_notice(mode, dim):
     mode.check(*mode.qkv(70, dim=dim))
@@ -215,7 +160,6 @@ def test_other_head_sizes_are_right_with_one_notice(mode, dim):
     assert notices.recorded() == before
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_masks_causality_and_scales_are_honoured(mode):
     q, k, v = mode.qkv(150, heads=8)
     additive = mode.qkv(150, heads=1, dim=150)[0][0, :, 0]
@@ -223,25 +167,23 @@ def test_masks_causality_and_scales_are_honoured(mode):
         mode.check(q, k, v, **options)
     both = attend(q, k, v, mask=additive, causal=True, **mode.options)
     later = torch.full_like(additive, -torch.inf).triu(1)
-    assert relative_error(both, exact(q, k, v, mask=additive + later)) < 0.01
+    assert relative_error(both, exact_attention(q, k, v, mask=additive + later)) < 0.01
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scale", [-0.05, 0])
 def test_pytorchs_own_kernels_get_no_scale_that_breaks_them(scale):
-    mode = Mode("exact", "fast", 0.005)
-    q, k, v = mode.qkv(150, 333)
-    result = attend(q, k, v, scale=scale, **mode.options)
-    assert relative_error(result.cpu(), exact(q.cpu(), k.cpu(), v.cpu(), scale)) < mode.error
+    q, k, v = (torch.randn(1, tokens, 2, 128, dtype=torch.bfloat16, device="cuda") for tokens in (150, 333, 333))
+    result = attend(q, k, v, scale=scale, backend="exact")
+    assert relative_error(result.cpu(), exact_attention(q.cpu(), k.cpu(), v.cpu(), scale)) < 0.005
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_float32_runs_exactly(device):
     q, k, v = torch.randn(3, 1, 50, 2, 64, device=device)
-    assert relative_error(attend(q, k, v), exact(q, k, v)) < 1e-5
+    assert relative_error(attend(q, k, v), exact_attention(q, k, v)) < 1e-5
 
 
-@pytest.mark.parametrize("mode", MODES)
 @given(writes=st.lists(st.tuples(st.floats(0, 1), st.integers(1, 300), st.booleans()), min_size=1, max_size=5))
 def test_prepared_keys_are_extended_overwritten_and_rewound_anywhere(mode, writes):
     q, k, v = mode.qkv(128, 100, heads=4, batch=2)
@@ -254,17 +196,16 @@ def test_prepared_keys_are_extended_overwritten_and_rewound_anywhere(mode, write
         kv.write(new_k, new_v, start)
         k, v = (torch.cat([old[:, :start], new, old[:, start + count :]], 1) for old, new in ((k, new_k), (v, new_v)))
     assert kv.length == k.shape[1]
-    assert relative_error(attend_prepared(q, kv), exact(q, k, v)) < mode.error * 1.1
+    assert relative_error(attend_prepared(q, kv), exact_attention(q, k, v)) < mode.error * 1.1
 
 
-@pytest.mark.parametrize("mode", MODES)
 def test_later_values_far_above_the_first_are_not_clipped(mode):
     q, k, v = mode.qkv(128, 600, heads=8)
     v[:, 300:] *= 1000
     kv = prepare_kv(k[:, :0], v[:, :0], **mode.options)
     for part in (slice(0, 300), slice(300, 600)):
         kv.write(k[:, part], v[:, part])
-    assert relative_error(attend_prepared(q, kv), exact(q, k, v)) < mode.error
+    assert relative_error(attend_prepared(q, kv), exact_attention(q, k, v)) < mode.error
 
 
 @pytest.mark.parametrize(

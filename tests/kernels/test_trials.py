@@ -37,6 +37,16 @@ class Crowded(Whole):
         raise torch.OutOfMemoryError
 
 
+class Coarse(Whole):
+    """One scale for all of V, which is right on ordinary input."""
+
+    name, packages = "coarse", ("its_package",)
+
+    def attend(self, q, k, v, *rest):
+        step = v.float().abs().amax() / 400
+        return super().attend(q, k, ((v / step).round() * step).to(v.dtype), *rest)
+
+
 class Int8Linear(ReferenceLinear):
     name, plain = "int8", False
 
@@ -68,6 +78,22 @@ def in_a_new_process(hold_trials_here, monkeypatch, dispatcher_of):
         return dispatcher_of(backend or Quantizing()).decide("auto", CALL), bool(children)
 
     return decide
+
+
+def test_a_package_that_is_weak_on_hard_input_runs_only_if_named_or_alone(hold_trials_here, dispatcher_of, monkeypatch):
+    hold_trials_here()
+    monkeypatch.setattr(runner, "_seconds", lambda call, *_: {"coarse": 1, "quantizing": 2}.get(call.args[0].name, 3))
+    dispatcher = dispatcher_of(Coarse(), Quantizing())
+    decision = dispatcher.decide("auto", CALL)
+    assert decision.chosen == "quantizing"
+    assert decision.passed_over["coarse"].startswith("it is off by")
+    assert dispatcher.decide("coarse", CALL).chosen == dispatcher_of(Coarse()).decide("auto", CALL).chosen == "coarse"
+
+
+def test_our_own_kernel_must_be_right_on_hard_input(hold_trials_here, dispatcher_of, monkeypatch):
+    hold_trials_here()
+    monkeypatch.setattr(Coarse, "packages", ())
+    assert "wrong numbers on a" in dispatcher_of(Coarse()).decide("auto", CALL).fallback
 
 
 def test_a_later_process_decides_the_same_without_measuring(in_a_new_process):
@@ -128,7 +154,7 @@ def test_sizes_are_tried_while_kernels_compile_and_a_failure_there_is_the_backen
     build = Future()
 
     def attend(backend, q, k, *rest):
-        if k.shape[1] == attention.spec.LADDER[2][-1]:
+        if k.shape[1] == attention.trial_spec.LADDER[2][-1]:
             build.set_result(None)
             raise ValueError("too long")
         return ExactAttention.attend(backend, q, k, *rest)
