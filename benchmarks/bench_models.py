@@ -13,8 +13,8 @@ from pathlib import Path
 from .report import Report, option_parser
 from .whole_model import (
     block_profile,
-    branches,
     causal,
+    compare_node,
     conversion,
     experts,
     first_use,
@@ -22,7 +22,9 @@ from .whole_model import (
     long_video,
     saved,
     small_card,
+    sparse,
     standard,
+    sublayers,
     templates,
     wrapper,
 )
@@ -42,8 +44,10 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
         workload = workloads[name]
         for label in (name, *(f"{name}-round{index + 1}" for index in range(1, rounds))):
             found[label] = partial(standard.compare, bench, workload)
+        found[f"{name}-sparse"] = partial(sparse.compare, bench, workload)
+        found[f"{name}-compare"] = partial(compare_node.measure, bench, workload, name)
         if name in ("h3", "wan14b-480p", "wan5b"):
-            found[f"{name}-branches"] = partial(branches.compare, bench, workload)
+            found[f"{name}-branches"] = partial(sublayers.compare, bench, workload)
             found[f"{name}-profile"] = partial(block_profile.compare, bench, workload)
         if name == "wan14b-480p":
             found[f"{name}-loras"] = partial(standard.compare, bench, workload, loras=2, without_loras=name)

@@ -1,6 +1,7 @@
-"""Saves real Q, K and V from two small public models, for `bench_attention --activations`.
+"""Saves real Q, K and V from public models, for the `--activations` of `bench_attention` and `bench_sparse`.
 
-It downloads the models from Hugging Face. One head from each of ten layers is kept, which makes a file under 3 MB.
+It downloads the models from Hugging Face. From a picture, one head from each of ten layers of DINOv2 and of SmolLM2 is
+kept, in under 3 MB. From a clip, every fourth head of some layers of V-JEPA 2 is, in 13 MB a layer.
 """
 
 import argparse
@@ -15,6 +16,10 @@ from transformers import AttentionInterface, AutoImageProcessor, AutoModel, Auto
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from harness import ROOT
+from harness.compare import exact_attention
+from harness.measure import DEVICE
+
+from .video_model import last_hidden_state
 
 VISION, LANGUAGE = "facebook/dinov2-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS_KEPT = 10
@@ -38,15 +43,34 @@ def capture(repository: str, inputs: dict[str, Tensor]) -> list[Tensor]:
     return [torch.stack([layers[index][part] for index in kept], dim=2).half() for part in range(3)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", type=Path, help="a picture for DINOv2, such as ComfyUI's input/example.png")
-    parser.add_argument("out", type=Path, help="the safetensors file to write")
-    options = parser.parse_args()
-    image = AutoImageProcessor.from_pretrained(VISION)(Image.open(options.image).convert("RGB"), return_tensors="pt")
+def from_picture(picture: Path) -> dict[str, list[Tensor]]:
+    image = AutoImageProcessor.from_pretrained(VISION)(Image.open(picture).convert("RGB"), return_tensors="pt")
     prose = " ".join((ROOT / "LICENSE").read_text("utf-8").split())
     text = AutoTokenizer.from_pretrained(LANGUAGE)(prose, truncation=True, max_length=TEXT_TOKENS, return_tensors="pt")
-    captured = {"dinov2": capture(VISION, image), "smollm2": capture(LANGUAGE, text)}
+    return {"dinov2": capture(VISION, image), "smollm2": capture(LANGUAGE, text)}
+
+
+def from_clip(clip: Path, layers: list[int]) -> dict[str, list[Tensor]]:
+    captured = {}
+
+    def record(layer: int, *tensors: Tensor) -> Tensor:
+        if layer in layers:
+            captured[f"{clip.stem.replace('.', '-')}-layer{layer}"] = [x[:, :, ::4].contiguous().cpu() for x in tensors]
+        return exact_attention(*tensors[:3])
+
+    last_hidden_state(clip, record, DEVICE)
+    return captured
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "image", type=Path, help="a picture, such as ComfyUI's input/example.png, or with --layers a clip"
+    )
+    parser.add_argument("out", type=Path, help="the safetensors file to write")
+    parser.add_argument("--layers", type=int, nargs="+", choices=range(24), metavar="LAYER", help="of V-JEPA 2")
+    options = parser.parse_args()
+    captured = from_clip(options.image, options.layers) if options.layers else from_picture(options.image)
     tensors = {f"{model}.{part}": t for model, qkv in captured.items() for part, t in zip("qkv", qkv, strict=True)}
     save_file(tensors, options.out)
     print(f"Wrote {options.out}: {options.out.stat().st_size / 1e6:.1f} MB")

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +51,8 @@ def elements(rows: list[dict[str, Any]]) -> Iterator[str]:
             yield text(LEFT + WIDTH + 30, 50 + 22 * line, label, "start", colour)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def draw(elements: Callable[[list[dict[str, Any]]], Iterator[str]], description: str) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("results", type=Path)
     parser.add_argument("svg", type=Path)
     options = parser.parse_args()
@@ -66,4 +66,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    draw(elements, __doc__)

@@ -22,6 +22,8 @@ struct Shared {
   alignas(1024) u8 queries[64 * GROUPS * HEAD_DIM];
 #if FP8
   Fp8Softmax<WORKERS>::Totals totals;
+#else
+  float2 q_scales[WORKERS];  // the main loop has no registers for them
 #endif
   BlockScales scales[STAGES];
   Ring<STAGES, 1> ring;
@@ -46,9 +48,11 @@ DEVICE void set_up(Shared& shared, const AttentionArgs& a) {
 }
 
 DEVICE void feed(Shared& shared, const AttentionArgs& a) {
-  i64 block = key_head(a) * a.kv.capacity;
+  const Route route = {a};
+  const int stops = route.summary_blocks() + blocks_of(route.keys());
   Cursor<STAGES> at;
-  _Pragma("unroll 1") for (int keys_left = a.kv.length; keys_left > 0; keys_left -= BLOCK, ++block, at.advance()) {
+  _Pragma("unroll 1") for (int stop = 0; stop < stops; ++stop, at.advance()) {
+    const i64 block = key_head(a) * a.kv.capacity + route.block(stop);
     const Stage& stage = shared.stages[at.stage];
     shared.ring.wait_empty(at);
     const u32 barrier = shared.ring.expect(at, 2 * TILE_BYTES + sizeof(BlockScales));
@@ -57,6 +61,9 @@ DEVICE void feed(Shared& shared, const AttentionArgs& a) {
     copy_bytes(shared_address(shared.scales + at.stage), &a.kv.notes[block].scales, sizeof(BlockScales), barrier);
   }
 }
+
+// The compiler keeps what derives from this in uniform registers.
+DEVICE int warp_keys(const Route& route) { return SPARSE ? __shfl_sync(ALL_LANES, route.keys(), 0) : route.keys(); }
 
 // A warpgroup's way through the ring. Bookkeeping is done while a product runs, since a warp is idle then anyway.
 struct Walk {
@@ -74,6 +81,9 @@ struct Walk {
         keys(first_keys) {
     UNROLL for (int r = 0; r < 2; ++r)
       q_scales[r] = __ldg(a.q_scales + query_index(a, first_query(a) + 16 * warp + threadIdx.x % 32 / 4 + 8 * r));
+#if !FP8
+    shared.q_scales[threadIdx.x] = {q_scales[0], q_scales[1]};
+#endif
     shared.ring.wait_full(at);
   }
 
@@ -81,7 +91,8 @@ struct Walk {
   DEVICE u64 values(int step) const { return tile_descriptor<BLOCK>(keys + TILE_BYTES / 16, step); }
 
   // A product of floats starts the sums at BIAS, for less than the 64 additions that a lane would need afterwards.
-  DEVICE Scores score(u32 (&words)[64], int keys_left) {
+  template <class AddBiases>
+  DEVICE Scores score(u32 (&words)[64], int keys_left, AddBiases add_biases) {
     wgmma_begin();
     wgmma_square(words, shared.bias_root);
     UNROLL for (int i = 0; i < HEAD_DIM / 32; ++i)
@@ -89,9 +100,14 @@ struct Walk {
     wgmma_commit();
     const float key_scale = scales().key[thread_afresh() % 4];
     uneven = scales().uneven();
+#if !FP8
+    const float2 own = shared.q_scales[thread_afresh()];
+    q_scales[0] = own.x, q_scales[1] = own.y;
+#endif
     wgmma_wait<0>();
     pin(words);
     Scores scores(words, q_scales, key_scale, keys_left);
+    add_biases(scores);
     if (uneven) scores.add_weights_to(shared.uneven), scores.add_biases(scales().biases);
     return scores;
   }
@@ -111,13 +127,13 @@ struct Walk {
 
 constexpr int WINDOW = 8;  // blocks; at 16, the accumulator's truncation can shrink a result by 2.5%
 
-// The last block has code of its own, so the others never ask whether keys are missing.
+// Summaries and the last block have code of their own, so the others never ask for biases, or whether keys are missing.
 DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   Fp8Softmax<WORKERS> softmax(shared.totals);
   Walk walk(shared, a, warp);
-  const auto take_block = [&](int keys_left, bool first, bool last) {
+  const auto take_block = [&](int keys_left, bool first, bool last, auto add_biases) {
     u32 words[64], p[16];
-    softmax.probabilities(walk.score(words, keys_left), first, p, [&](int step, u32 (&some)[4]) {
+    softmax.probabilities(walk.score(words, keys_left, add_biases), first, p, [&](int step, u32 (&some)[4]) {
       if (step == 0) pin(softmax.sums);
       pin(some), wgmma_begin();
       wgmma_fp8<HEAD_DIM + 8>(softmax.sums, some, walk.values(step), step || !first);
@@ -127,13 +143,17 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
     pin(softmax.sums);
     softmax.count(!walk.uneven);
   };
-  const int whole_blocks = (int(a.kv.length) - 1) / BLOCK;
+  const Route route = {a};
+  _Pragma("unroll 1") for (int stop = 0; stop < route.summary_blocks(); ++stop)
+    take_block(BLOCK, true, false, [&](Scores& scores) { scores.add_biases(route.biases(stop)); }),
+        softmax.close_window();
+  const int whole_blocks = (warp_keys(route) - 1) / BLOCK;
   _Pragma("unroll 1") for (int block = 0; block < whole_blocks;) {
-    take_block(BLOCK, block % WINDOW == 0, false);
+    take_block(BLOCK, block % WINDOW == 0, false, [](Scores&) {});
     // An uneven block's large V can raise the reference so far that later keys' weights would underflow.
     if (++block % WINDOW == 0 || walk.uneven) softmax.close_window();
   }
-  take_block(int(a.kv.length) - whole_blocks * BLOCK, whole_blocks % WINDOW == 0, true);
+  take_block(route.keys() - whole_blocks * BLOCK, whole_blocks % WINDOW == 0, true, [](Scores&) {});
   const float4 all = softmax.close_window();
   store_output(a, first_query(a) + 16 * warp, softmax.sums, {all.z, all.w}, {all.x, all.y}, shared.uneven);
 }
@@ -143,9 +163,15 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
 DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   IntegerSoftmax<false> softmax;
   Walk walk(shared, a, warp);
-  _Pragma("unroll 1") for (int keys_left = a.kv.length; keys_left > 0; keys_left -= BLOCK) {
+  const Route route = {a};
+  const int keys = warp_keys(route);  // summaries have the stops below zero
+  _Pragma("unroll 1") for (int stop = -route.summary_blocks(); stop * BLOCK < keys; ++stop) {
+    const int keys_left = keys - stop * BLOCK;
     u32 words[64], p[16], product[OUT_WORDS];
-    softmax.probabilities(walk.score(words, keys_left), p, [&](int step, u32 (&some)[4]) {
+    const auto add_biases = [&](Scores& scores) {
+      if (SPARSE && stop < 0) scores.add_biases(route.biases(stop + route.summary_blocks()));
+    };
+    softmax.probabilities(walk.score(words, keys_left, add_biases), p, [&](int step, u32 (&some)[4]) {
       pin(some), wgmma_begin();
       wgmma_u8_s8<HEAD_DIM>(product, some, walk.values(step), step > 0);
     });

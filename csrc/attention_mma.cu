@@ -32,23 +32,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
   uneven.clear();
   const u32 ring = shared_address(memory), warp = warp_index();
   const int warp_row = first_query(a) + 16 * warp;
+  const Route route = {a};
   const i64 first_block = key_head(a) * a.kv.capacity;
 
-  i64 next_offset = first_block * TILE_BYTES + 16 * threadIdx.x;
-  const auto fetch = [&](u32 stage, bool wanted) {
+  const auto fetch = [&](u32 stage, int block, bool wanted) {
+    const i64 offset = (first_block + block) * TILE_BYTES + 16 * threadIdx.x;
     const u32 to = ring + stage + 16 * threadIdx.x;
     if (wanted) {
       UNROLL for (int at = 0; at < TILE_BYTES; at += 16 * THREADS) {
-        copy16_async(to + at, a.kv.keys + next_offset + at);
-        copy16_async(to + TILE_BYTES + at, a.kv.values + next_offset + at);
+        copy16_async(to + at, a.kv.keys + offset + at);
+        copy16_async(to + TILE_BYTES + at, a.kv.values + offset + at);
       }
     }
-    next_offset += TILE_BYTES;
     copies_commit();
   };
-  int keys_left = a.kv.length;
-  fetch(0, true);
-  fetch(STAGE_BYTES, keys_left > BLOCK);
+  // A route with summaries has at least two stops.
+  int keys_left = route.summary_blocks() * BLOCK + route.keys(), stop = 0, block = route.block(0);
+  fetch(0, block, true);
+  fetch(STAGE_BYTES, route.block(1), keys_left > BLOCK);
 
   u32 q[HEAD_DIM / 8];
   float q_scales[2];
@@ -63,30 +64,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
   u32 biases[4];
   UNROLL for (int i = 0; i < 4; ++i) biases[i] = __shfl_sync(ALL_LANES, BIAS_BITS + threadIdx.x % 32 - i, i);
   IntegerSoftmax<true> softmax;
-  const BlockNotes* notes = a.kv.notes + first_block;
   const bool lags = warp >= THREADS / 64;
   u32 reading = 0, previous = 2 * STAGE_BYTES;
-  // Past this barrier the next block has landed, and no warp still reads the previous one.
-  const auto meet = [&] { copies_wait<0>(), fetch(previous, keys_left > 2 * BLOCK); };
   copies_wait<1>();
   _Pragma("unroll 1") do {
-    const BlockScales& scales = notes->scales;
+    const BlockScales& scales = a.kv.notes[first_block + block].scales;
+    const int ahead = route.block(!SPARSE || keys_left > 2 * BLOCK ? stop + 2 : stop);
+    // Past this barrier the next block has landed, and no warp still reads the previous one.
+    const auto meet = [&] { copies_wait<0>(), fetch(previous, ahead, keys_left > 2 * BLOCK); };
     const float key_scale = __ldg(scales.key + threadIdx.x % 4), value_scale = __ldg(&scales.value),
                 even = __ldg(&scales.even);
     u32 words[64], p[16], product[OUT_WORDS];
     multiply<HEAD_DIM, BLOCK>(words, q, ring + reading, biases, [](auto... operands) { mma_s8(operands...); });
     if (lags) meet();
     Scores scores(words, q_scales, key_scale, keys_left);
+    if (stop < route.summary_blocks()) scores.add_biases(route.biases(stop));
     if (even == 0) scores.add_weights_to(uneven), scores.add_biases(scales.biases);
     softmax.probabilities(scores, p, [](auto&&...) {});
     multiply<BLOCK, HEAD_DIM>(product, p, ring + reading + TILE_BYTES, biases,
                               [](auto... operands) { mma_u8_s8(operands...); });
+    block = route.block(!SPARSE || keys_left > BLOCK ? stop + 1 : stop);
     softmax.weigh(p, value_scale, even);
     softmax.accumulate(product);
     if (!lags) meet();
     previous = reading;
     reading = reading == 2 * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
-    ++notes, keys_left -= BLOCK;
+    ++stop, keys_left -= BLOCK;
   } while (keys_left > 0);
   softmax.store(a, warp_row, uneven);
 }

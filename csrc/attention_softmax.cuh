@@ -2,7 +2,7 @@
 // A lane holds two rows, r = 0 and 1; word 4 * tile + 2 * r + e is column 8 * tile + 2 * (lane % 4) + e.
 // Logits are in base 2, and Q's scales include the softmax scale.
 #pragma once
-#include "attention_layout.cuh"
+#include "sparse_layout.cuh"
 
 struct AttentionArgs {
   Blocks kv;
@@ -12,6 +12,8 @@ struct AttentionArgs {
   float* log_totals;      // like q_scales: the base-2 logarithm of softmax's denominator
   i64 queries, heads;
   i64 start, block_queries;  // the first block's first query, and how many each takes
+  const int *order, *routes;  // these three only if SPARSE
+  const u16* biases;
 };
 
 constexpr float NO_REFERENCE = -3e38f;
@@ -29,8 +31,22 @@ DEVICE u32 key_head(const AttentionArgs& a) {
 
 // Queries past the end repeat the last one, and are never stored.
 DEVICE i64 query_index(const AttentionArgs& a, int query) {
-  return (blockIdx.z * a.queries + min(query, int(a.queries) - 1)) * a.heads + blockIdx.y;
+  query = min(query, int(a.queries) - 1);
+  if (SPARSE) query = __ldg(a.order + blockIdx.y * a.queries + query);
+  return (blockIdx.z * a.queries + query) * a.heads + blockIdx.y;
 }
+
+// The blocks that this tile of queries visits: any summaries, and then keys, of which only the last block may be short.
+struct Route {
+  const AttentionArgs& a;
+
+  DEVICE i64 tile() const { return blockIdx.y * gridDim.x + blockIdx.x; }
+  DEVICE const int* entries() const { return a.routes + tile() * route_size(a.kv.length); }
+  DEVICE int summary_blocks() const { return SPARSE ? summary_blocks_of(a.kv.length) : 0; }
+  DEVICE int keys() const { return SPARSE ? __ldg(entries()) : int(a.kv.length); }
+  DEVICE int block(int stop) const { return SPARSE ? __ldg(entries() + 1 + stop) : stop; }
+  DEVICE const u16* biases(int stop) const { return a.biases + (tile() * summary_blocks() + stop) * BLOCK; }
+};
 
 // For code that runs rarely: what derives from this is not kept in the main loop's registers.
 DEVICE u32 thread_afresh() {
@@ -133,13 +149,14 @@ DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums
                          const float (&references)[2], UnevenWeights& uneven) {
   const float* statistics = a.kv.statistics + key_head(a) * i64(STATISTICS * HEAD_DIM) + threadIdx.x % 4 * 2;
   const int row = warp_row + threadIdx.x % 32 / 4;
+  const i64 indices[2] = {query_index(a, row), query_index(a, row + 8)};
   float shares[2];
   __syncwarp();
   UNROLL for (int r = 0; r < 2; ++r) {
     const float total = max_or_nan(denominators[r] + fast_exp2(uneven.of_row(r) - references[r]), SMALLEST_SCALE);
     shares[r] = fast_reciprocal(total);
     if (threadIdx.x % 4 == r && row + 8 * r < int(a.queries))
-      a.log_totals[query_index(a, row + 8 * r)] = references[r] + fast_log2(total);
+      a.log_totals[indices[r]] = references[r] + fast_log2(total);
   }
   UNROLL for (int vector = 0; vector < HEAD_DIM / 32; ++vector) {
     u32 words[2][4];
@@ -157,7 +174,7 @@ DEVICE void store_output(const AttentionArgs& a, int warp_row, const float* sums
     }
     UNROLL for (int r = 0; r < 2; ++r) {
       const uint4 eight = quad_transpose(words[r]);
-      u16* out = a.out + query_index(a, row + 8 * r) * HEAD_DIM + 32 * vector + threadIdx.x % 4 * 8;
+      u16* out = a.out + indices[r] * HEAD_DIM + 32 * vector + threadIdx.x % 4 * 8;
       if (row + 8 * r < int(a.queries)) *reinterpret_cast<uint4*>(out) = eight;
     }
   }

@@ -27,6 +27,7 @@ struct NormRopeArgs {
   const u16* mean;    // for SAGE: [batch, heads, HEAD_DIM]
   i64 start;          // for KEYS: where the first token goes
   Blocks kv;
+  const int* order;  // for KEYS with no norm or RoPE: null, or [heads, tokens], the token to take for each place
 };
 
 // Sylvester's Hadamard matrix, not normalised.
@@ -173,7 +174,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 || TARGET ==
 
   uint4 inputs[CHUNKS];
   const auto load = [&](int head) {
-    UNROLL for (int c = 0; c < CHUNKS; ++c) inputs[c] = load16(x + head * a.head_stride + first_channel(c));
+    const u16* from = x + head * a.head_stride;
+    if (TARGET == KEYS && HEAD_NORM == NO_HEAD_NORM && PAIRS == 0 && a.order)
+      from += (__ldg(a.order + head * a.tokens + token) - token) * a.token_stride;
+    UNROLL for (int c = 0; c < CHUNKS; ++c) inputs[c] = load16(from + first_channel(c));
   };
   if (LOADS_AHEAD) load(first_head);
   const Rope rope(a.rope + blockIdx.z * a.rope_batch_stride + token * a.rope_token_stride);

@@ -8,6 +8,7 @@ static_assert(THREADS == HEAD_DIM, "a tile is 8 x HEAD_DIM / 8 threads");
 struct ValuesArgs {
   const u16* v;
   i64 batch_stride, token_stride, head_stride, tokens, start;
+  const int* order;  // null, or [heads, tokens]: the token to take for each place
   Blocks kv;
 };
 
@@ -37,8 +38,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS
   const u16* from = a.v + blockIdx.y * a.batch_stride + head * a.head_stride + channel;
 
   uint4 inputs[16];
-  UNROLL for (int i = 0; i < 16; ++i)
-    inputs[i] = load16(from + max(0, min(first_key + i - range.start, int(a.tokens) - 1)) * a.token_stride);
+  int tokens[16];
+  UNROLL for (int i = 0; i < 16; ++i) tokens[i] = max(0, min(first_key + i - range.start, int(a.tokens) - 1));
+  if (a.order) UNROLL for (int& token : tokens) token = __ldg(a.order + head * a.tokens + token);
+  UNROLL for (int i = 0; i < 16; ++i) inputs[i] = load16(from + tokens[i] * a.token_stride);
   float means[8], gains[8];
   load8_floats(a.kv.statistics + (stored_head * STATISTICS + V_MEAN) * HEAD_DIM + channel, means);
   load8_floats(a.kv.statistics + (stored_head * STATISTICS + V_GAIN) * HEAD_DIM + channel, gains);

@@ -111,7 +111,7 @@ class Host:
     ) -> Tensor:
         """Samples from fixed noise and random conditioning of `text` tokens, and returns the flattened latent."""
         generator = torch.Generator().manual_seed(0)
-        positive, negative = (_conditioning(model, text, generator) for _ in range(2))
+        positive, negative = (conditioning(model, text, generator) for _ in range(2))
         latent = latent or self.empty_latent(model, size, batch)
         (result,) = self.nodes.KSampler().sample(model, 1, steps, cfg, "euler", "simple", positive, negative, latent)
         samples = result["samples"]
@@ -123,7 +123,7 @@ class Host:
         import comfy.sample
         import comfy.samplers
 
-        prompt = _conditioning(model, text, torch.Generator().manual_seed(0))
+        prompt = conditioning(model, text, torch.Generator().manual_seed(0))
         latent = self.empty_latent(model, size)["samples"]
         sampler = comfy.samplers.ksampler("ar_video", {"num_frame_per_block": chunk_frames})
         sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", steps)
@@ -182,7 +182,7 @@ def _is_h3(model: Model) -> bool:
     return type(model.model).__name__ == "MiniMaxH3"
 
 
-def _conditioning(model: Model, tokens: int, generator: torch.Generator) -> list[list[Any]]:
+def conditioning(model: Model, tokens: int, generator: torch.Generator) -> list[list[Any]]:
     from comfy.clip_vision import Output
 
     width = models.H3_TEXT_WIDTH if _is_h3(model) else models.WAN_TEXT_WIDTH

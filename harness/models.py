@@ -173,6 +173,16 @@ def lora(state: State, rank: int = 4, size: float = 0.4, only: str = "", seed: i
     return weights.state
 
 
+def with_loud_video(state: State, gain: float) -> State:
+    """An H3 checkpoint whose video tokens enter attention, and so have values, `gain` times as large as the others."""
+    planted = dict(state)
+    for name, bias in state.items():
+        if re.fullmatch(r"blocks\.\d+\.adaln_proj\.linear\.bias", name):
+            planted[name] = bias.clone()
+            planted[name].view(3, 6, -1)[0, 1] += gain - 1  # by kind of token, and then shift, scale and so on
+    return planted
+
+
 def with_outliers(state: State, block: int) -> State:
     """The checkpoint with 16 channels a head of one block's Q made huge, and K's made zero.
 

@@ -17,6 +17,9 @@ class Wiring:
     def attention(self, model: Model, backend: str = BACKEND, **inputs: Any) -> Model:
         return self.host.node("ThymeSagePatch", self.select(model, backend), **inputs)
 
+    def sparse(self, model: Model, backend: str = BACKEND, **inputs: Any) -> Model:
+        return self.host.node("ThymeSparsePatch", self.select(model, backend), **inputs)
+
     def linears(self, model: Model, **inputs: Any) -> Model:
         return self.host.node("ThymeConvRotPatch", self.select(model), **inputs)
 

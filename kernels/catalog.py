@@ -4,7 +4,7 @@ from itertools import product
 
 import torch
 
-from . import attention, linear
+from . import attention, linear, sparse
 from .attention.backend import PRECISIONS
 from .attention.blocks import HEAD_DIMS
 from .backend import HALF_DTYPES, Call
@@ -20,5 +20,6 @@ def variants(arch: int) -> list[Variant]:
     for dtype in HALF_DTYPES:
         specs.append(linear.dispatcher.spec_for(Call(device, dtype, GROUP)))
         for dim, precision in product(HEAD_DIMS, PRECISIONS):
-            specs.append(attention.dispatcher.spec_for(attention.call_of(device, dtype, dim, precision)))
+            call = attention.call_of(device, dtype, dim, precision)
+            specs += [attention.dispatcher.spec_for(call), sparse.dispatcher.spec_for(call)]
     return list(dict.fromkeys(variant for spec in specs for variant in spec.variants(arch)))

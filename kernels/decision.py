@@ -20,6 +20,7 @@ class Decision(NamedTuple):
     passed_over: dict[str, str]  # why, for other candidates
     fallback: str | None  # what the user must be told
     speedup: float | None  # over exact, where both were timed
+    seconds: float | None = None  # as its trial predicts
 
 
 class Selection:
@@ -50,8 +51,10 @@ class Selection:
         passed_over = self.barred | {each.name: self._why_beaten(each, chosen) for each in beaten}
         told = {each.name: self.barred[each.name] for each in self._worth_a_notice(chosen)}
         causes = explained(told, self.card if chosen.plain else None)
-        fallback = f"{operation} runs on {chosen.name}, not on {causes}" if told else None
-        return Decision(chosen.name, passed_over, fallback, self._speedup(chosen))
+        sibling = family(chosen.name) in map(family, told)
+        ran = f"other kernels of {family(chosen.name)}" if sibling else family(chosen.name)
+        fallback = f"{operation} runs on {ran}, not on {causes}" if told else None
+        return Decision(chosen.name, passed_over, fallback, self._speedup(chosen), self.seconds.get(chosen.name))
 
     def _why_barred(self, backend: Backend) -> str | None:
         if cause := backend.support.rules_out_card(self.card) or backend.declines(self.call):
@@ -111,10 +114,15 @@ class Selection:
         return exact / own
 
 
+def family(name: str) -> str:
+    """As the selector's menu has it."""
+    return name.split("-")[0]
+
+
 def explained(causes: dict[str, str], card: Card | None) -> str:
-    """Each backend's cause, and any advice for the card."""
+    """Each backend's cause, and any advice for the card. A family's last kernel, its most general, speaks for it."""
     names_by_cause: dict[str, list[str]] = {}
-    for name, cause in causes.items():
+    for name, cause in {family(name): cause for name, cause in causes.items()}.items():
         names_by_cause.setdefault(cause, []).append(name)
     listed = "; ".join(f"{' or '.join(names)} ({cause})" for cause, names in names_by_cause.items())
     return f"{listed}. {cure}" if causes and card and (cure := advice(card)) else listed

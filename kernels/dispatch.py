@@ -9,7 +9,7 @@ import torch
 from . import trials
 from .backend import Backend, Call
 from .cards import Card, card_of
-from .decision import Decision, Selection, explained
+from .decision import Decision, Selection, explained, family
 from .notices import current_journal, notice
 from .trials import Trial, TrialSpec
 from .trials.supervisor import Progress
@@ -78,9 +78,10 @@ class Dispatcher(Generic[B]):
     def _candidates(self, requested: str) -> list[B]:
         if requested == "auto":
             return [backend for backend in self.backends.values() if backend.automatic]
-        named = [backend for name, backend in self.backends.items() if requested in (name, name.split("-")[0])]
+        named = [backend for name, backend in self.backends.items() if requested in (name, family(name))]
         if not named:
-            raise ValueError(f"backend must be auto or one of {', '.join(self.backends)}, not {requested!r}")
+            families = ", ".join(dict.fromkeys(map(family, self.backends)))
+            raise ValueError(f"backend must be auto or one of {families}, not {requested!r}")
         return named
 
     def _search(self, requested: str, call: Call) -> Decision:

@@ -21,7 +21,9 @@ class ThymeSagePatch(io.ComfyNode):
                     "precision",
                     options=list(patches.PRECISIONS),
                     default="fast",
-                    tooltip="accurate is about twice as close to exact attention, and slower on some cards.",
+                    tooltip="On an H100, accurate is about twice as close to exact attention, and a tenth slower. "
+                    "On RTX cards Thyme's kernel is the same for both, and accurate only rules out other "
+                    "packages' less accurate ones.",
                 ),
                 io.Combo.Input(
                     "memory",
@@ -29,7 +31,9 @@ class ThymeSagePatch(io.ComfyNode):
                     default="balanced",
                     tooltip="lowest works in smaller chunks: a little slower, with the smallest peak.",
                 ),
-                error_budget_input("A block whose attention is further off moves to accurate, and then to exact."),
+                error_budget_input(
+                    "A block with a head further off moves to closer arithmetic, and the step is run again."
+                ),
             ],
             outputs=[model_output("A patched copy. The input model is unchanged.")],
         )

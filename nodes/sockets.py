@@ -11,10 +11,10 @@ def model_input(tooltip: str) -> io.MatchType.Input:
     return io.MatchType.Input("model", template=_EITHER_MODEL, tooltip=tooltip)
 
 
-def error_budget_input(tooltip: str) -> io.Float.Input:
+def error_budget_input(tooltip: str, default: float = ERROR_BUDGET) -> io.Float.Input:
     return io.Float.Input(
         "error_budget",
-        default=ERROR_BUDGET,
+        default=default,
         min=0.0,
         max=1.0,
         step=0.005,

@@ -6,18 +6,29 @@ from typing import Any
 
 from comfy.model_patcher import ModelPatcher
 
-from ..kernels import attention, dispatch, linear
+from ..kernels import attention, dispatch, linear, sparse
 from ..kernels.attention.backend import PRECISIONS
+from ..kernels.sparse.backend import KEEP
 from ..kernels.tensors import check_choice
 from .blocks.chunks import MEMORY_MODES
 from .hosts import trials, wan_wrapper
 from .hosts.comfy import hooks, patcher
 from .models import family_of
 from .models.family import linear_names
-from .settings import ERROR_BUDGET, KEY, Linears, Patcher, settings_of
+from .settings import ERROR_BUDGET, KEY, SPARSE_BUDGET, Linears, Patcher, Sparse, settings_of
 from .weights.layer_patterns import matching_layers
 
-__all__ = ["ERROR_BUDGET", "MEMORY_MODES", "PRECISIONS", "patch_attention", "patch_linears", "select_backends"]
+__all__ = [
+    "ERROR_BUDGET",
+    "KEEP",
+    "MEMORY_MODES",
+    "PRECISIONS",
+    "SPARSE_BUDGET",
+    "patch_attention",
+    "patch_linears",
+    "patch_sparse",
+    "select_backends",
+]
 
 
 def patch_attention(model: Patcher, precision: str, memory: str, error_budget: float = ERROR_BUDGET) -> Patcher:
@@ -25,6 +36,25 @@ def patch_attention(model: Patcher, precision: str, memory: str, error_budget: f
     check_choice("precision", precision, PRECISIONS)
     check_choice("memory", memory, MEMORY_MODES)
     return _clone_with(model, precision=precision, memory=memory, attention_budget=_checked_budget(error_budget))
+
+
+def patch_sparse(
+    model: Patcher, keep: float, start_percent: float, end_percent: float, error_budget: float = SPARSE_BUDGET
+) -> Patcher:
+    """The dense steps run as the attention patch has it, or as it would by default."""
+    _check_model(model)
+    sparse.check_keep(keep)
+    if not 0 <= start_percent <= end_percent <= 1:
+        raise ValueError(
+            "start_percent and end_percent are shares of the schedule from 0 to 1, the smaller first, "
+            f"not {start_percent} and {end_percent}"
+        )
+    dense = (
+        {}
+        if settings_of(model).precision
+        else {"precision": "fast", "attention_budget": ERROR_BUDGET * bool(error_budget)}
+    )
+    return _clone_with(model, sparse=Sparse(keep, start_percent, end_percent, _checked_budget(error_budget)), **dense)
 
 
 def patch_linears(model: Patcher, keep_exact: str, error_budget: float = ERROR_BUDGET) -> Patcher:

@@ -64,6 +64,7 @@ class Choice:
 class Plan:
     config: Config
     network: Module
+    family: Family | None
     inspector: Inspector
     blocks: dict[str, Module]
     layers: dict[str, Module]  # the linears that were asked for in INT8
@@ -116,7 +117,7 @@ def make_plan(network: Module, family: Family | None, config: Config) -> Plan:
         found += [("", forward) for forward in family.outer_forwards(network, BlockContext(config))]
 
     choices = [Choice(forward, block, inspector, passed) for block, forward in found]
-    return Plan(config, network, inspector, blocks, layers, contexts, choices, notes)
+    return Plan(config, network, family, inspector, blocks, layers, contexts, choices, notes)
 
 
 def _linear_forwards(layer: Module, context: BlockContext) -> list[Replacement]:

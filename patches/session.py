@@ -12,7 +12,8 @@ from .guard import not_finite
 from .guard.guard import Guard
 from .hosts.foreign import Ours
 from .plan import Choice, Plan
-from .report.record import Memory, Record, count_blocks, count_layers
+from .report.clock import Clock
+from .report.record import Memory, Record, count_attention, count_blocks, count_layers
 from .settings import Module
 
 _INHERITED = "thyme_inherited_forward"
@@ -74,7 +75,7 @@ class Session(contextlib.ExitStack):
         super().__init__()
         self.is_compiled = is_compiled
         self.plan, self.journal, self.memory = plan, Journal(), Memory.before(plan.config.device)
-        self.guard = Guard(plan.config, plan.contexts)
+        self.guard, self.clock = Guard(plan.config, plan.contexts), Clock()
         with self.journal.open():
             for message in (*plan.notes, *(f"{each.subject}: {each.barred}" for each in plan.choices if each.barred)):
                 notice(message)
@@ -85,10 +86,17 @@ class Session(contextlib.ExitStack):
                 self.enter_context(_on_module(choice))
         return self
 
+    def begin_step(self, step: int, steps: int, is_sparse: bool, watched: bool = True) -> None:
+        """Before each prediction, of which a step may have several."""
+        self.clock.begin(step, steps, is_sparse)
+        self.guard.in_sparse_step = is_sparse
+        if watched:
+            self.guard.begin_step(step, steps)
+
     @contextlib.contextmanager
-    def forward(self) -> Iterator[None]:
-        """Around each forward, on its thread."""
-        with self.journal.open(), self.guard.forward():
+    def forward(self, call: dict[str, Any]) -> Iterator[None]:
+        """Around each forward, on its thread. `call` has the network's named arguments."""
+        with self.journal.open(), self.guard.forward(self.plan.family.layout(call) if self.plan.family else None):
             yield
 
     def look_for_patches(self, hidden: str | None = None) -> None:
@@ -104,14 +112,15 @@ class Session(contextlib.ExitStack):
         with self.journal.open():
             if not all(map(not_finite.is_finite, results)):
                 not_finite.stop(self.plan.blocks, self.plan.config.dtype, self.is_compiled, repeat)
-            self.guard.end_step()
+        self.clock.end()
 
     def record(self, weight_patches: Counter[str] | None = None) -> Record:
         fell_back = {choice for choice in self.plan.choices if choice.barred or choice.fell_back}
         return Record(
             {operation: dict(decisions) for operation, decisions in self.journal.decisions.items()},
             count_blocks(self.plan, fell_back),
-            count_layers(self.plan, fell_back),
+            count_attention(self.plan),
+            count_layers(self.plan, fell_back, self.journal.decisions["linear"]),
             Counter(weight_patches),
             list(self.journal.notices),
             list(self.journal.remarks),
@@ -119,4 +128,6 @@ class Session(contextlib.ExitStack):
             and self.memory.after(self.plan.config.device, self.guard.samples.most_bytes if self.guard.samples else 0),
             self.is_compiled,
             self.guard.findings,
+            self.guard.repeats,
+            self.clock.timing(),
         )

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from comfy_thyme.benchmarks import chart
+from comfy_thyme.benchmarks import chart, chart_sparse
 from comfy_thyme.benchmarks.contest import contest
 from comfy_thyme.benchmarks.report import Report, option_parser
 
@@ -40,6 +40,8 @@ def report_to(out, *arguments):
         ("linear", "gemm-2640x14336x3072-bf16"),
         ("attention", "loud-38k-bf16"),
         ("attention", "prepared-fp16"),
+        ("attention", "a-sink-with-90-bf16"),
+        ("sparse", "h3"),
         ("norm_rope", "h3-kv-bf16"),
         ("norm_rope", "wan-q-fp16"),
     ],
@@ -70,6 +72,11 @@ def test_the_sweep_finds_no_case_over_its_bound(run):
 )
 def test_a_model_benchmark_compares_ours_with_stock(run, case):
     assert run("models", case, "--stacks", "stock", "thyme")[case, "thyme"]["right"]
+
+
+@pytest.mark.usefixtures("host")
+def test_the_sparse_case_runs_sparse_without_its_guard(run):
+    assert run("models", "h3-sparse", "--skip", "*guarded")["h3-sparse", "thyme-sparse"]["from_dense"] > 0
 
 
 @pytest.mark.usefixtures("host")
@@ -115,3 +122,9 @@ def test_the_chart_places_a_stack_relative_to_stock():
     assert chart.text(x, y, "●", colour=chart.STACKS["thyme"][1]) in chart.elements(rows)
     with pytest.raises(SystemExit, match="`stock` row"):
         list(chart.elements(rows[1:]))
+
+
+def test_the_sparse_chart_joins_a_methods_time_to_its_error():
+    rows = [{"case": "h3", "name": "sol-20", "ms": 20}, {"case": "error-clip", "name": "sol-20", "error": 0.15}]
+    x, y = chart.LEFT + chart.WIDTH * 2 / 5, chart.BOTTOM - chart.HEIGHT / 2 + 4
+    assert chart.text(x, y, "●", colour=chart_sparse.METHODS["sol"][1]) in chart_sparse.elements(rows)

@@ -3,6 +3,7 @@ const WIDTH = 440;
 const HEIGHT = 78;
 const [LEFT, TOP, BOTTOM] = [34, 16, 12];
 const [WITHIN, MOVED] = ["#6aa86f", "#e0884a"];
+const percent = (share) => `${Math.round(100 * share)}%`;
 
 function shape(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -21,7 +22,7 @@ export function errorPlot({ kind, budget, blocks }) {
   const floor = HEIGHT - BOTTOM;
   const y = (error) => floor - ((floor - TOP) * Math.min(error, most)) / most;
   const pitch = (WIDTH - LEFT) / blocks.length;
-  const bars = blocks.map(({ name, error, moves }, place) =>
+  const bars = blocks.map(({ name, error, moves, kept }, place) =>
     shape(
       "rect",
       {
@@ -31,15 +32,27 @@ export function errorPlot({ kind, budget, blocks }) {
         height: floor - y(error),
         fill: moves.length ? MOVED : WITHIN,
       },
-      shape("title", {}, `${name}: ${error.toFixed(3)}${moves.length ? `, moved to ${moves.at(-1)}` : ""}`),
+      shape(
+        "title",
+        {},
+        `${name}: ${error.toFixed(3)}`,
+        kept === undefined ? "" : `, ${percent(kept)} kept`,
+        moves.length ? `, moved to ${moves.at(-1)}` : "",
+      ),
     ),
   );
+  const dots = blocks.flatMap(({ kept }, place) => {
+    if (kept === undefined) return [];
+    return shape("circle", { cx: LEFT + (place + 0.5) * pitch, cy: y(kept * most), r: 2, fill: "currentColor" });
+  });
+  const legend = dots.length ? "dots: share kept, 0 to 100%" : "the dashed line is the budget";
   const level = { x1: LEFT, x2: WIDTH, y1: y(budget), y2: y(budget) };
   return shape(
     "svg",
     { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, class: "thyme-error-plot", style: "flex: none; color: var(--input-text)" },
-    label(LEFT, 10, "start", `Error of ${kind} by block; the dashed line is the budget`),
+    label(LEFT, 10, "start", `Error of ${kind} by block; ${legend}`),
     ...bars,
+    ...dots,
     shape("line", { ...level, stroke: "currentColor", "stroke-dasharray": "4 3" }),
     label(LEFT - 4, y(budget) + 3, "end", budget.toFixed(3)),
     label(LEFT - 4, floor, "end", "0"),

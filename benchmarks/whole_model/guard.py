@@ -1,4 +1,7 @@
-"""What the guard costs in a 20-step run, and what it does with a healthy model and with one block of outliers."""
+"""What the guard costs in a 20-step run, and what it does with a healthy model and with one block of outliers.
+
+A run of 4 steps has two watched ones.
+"""
 
 import functools
 import statistics
@@ -37,6 +40,7 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
         extra = [steps[at].ms - statistics.median(step.ms for step in steps[at + 1 : at + 4]) for at in WATCHED_STEPS]
         return {
             "percent_of_run": 100 * sum(extra) / sum(step.ms for step in steps),
+            "percent_of_4_steps": 100 * 2 * statistics.mean(extra) / (4 * statistics.median(step.ms for step in steps)),
             "watched_peak_mib": max(steps[at].peak_mib for at in WATCHED_STEPS),
             "other_peak_mib": steps[-1].peak_mib,
             "right": len(moved(model)) == 2 * blocks and not any(moved(model).values()),

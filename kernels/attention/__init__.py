@@ -48,12 +48,15 @@ def call_of(
     return Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs, size, lowest_memory)
 
 
-def choose_for(q: Tensor, k: Tensor, backend: str, precision: str, needs: tuple[str, ...] = ()) -> AttentionBackend:
+def call_for(q: Tensor, k: Tensor, precision: str, needs: tuple[str, ...] = ()) -> Call:
     """For whole NHD tensors."""
     batch, queries, heads, dim = q.shape
     needs += (GROUPED,) if heads != k.shape[2] else ()
-    size = batch * heads, queries, k.shape[1], WHOLE
-    return dispatcher.choose(backend, call_of(q.device, q.dtype, dim, precision, needs, size))
+    return call_of(q.device, q.dtype, dim, precision, needs, (batch * heads, queries, k.shape[1], WHOLE))
+
+
+def choose_for(q: Tensor, k: Tensor, backend: str, precision: str, needs: tuple[str, ...] = ()) -> AttentionBackend:
+    return dispatcher.choose(backend, call_for(q, k, precision, needs))
 
 
 def attend(
@@ -79,9 +82,9 @@ def attend(
     if q.numel() == 0 or k.numel() == 0:
         out = torch.zeros_like(q)
     elif mask is not None or causal:
-        out = chosen.attend_masked(q, k, v, _scale(scale, q), mask, causal)
+        out = chosen.attend_masked(q, k, v, softmax_scale(scale, q), mask, causal)
     else:
-        out = chosen.attend(q, k, v, _scale(scale, q), precision)
+        out = chosen.attend(q, k, v, softmax_scale(scale, q), precision)
     return out if layout == "NHD" else out.transpose(1, 2)
 
 
@@ -104,11 +107,11 @@ def attend_prepared(q: Tensor, kv: PreparedKV, *, layout: str = "NHD", scale: fl
     (q,) = to_nhd(layout, q=q)
     check_like("q", q, kv.batch, kv.dim, kv.dtype, kv.device)
     check_query_heads(q, kv.heads)
-    out = kv.attend(q, _scale(scale, q)) if q.numel() and kv.length else torch.zeros_like(q)
+    out = kv.attend(q, softmax_scale(scale, q)) if q.numel() and kv.length else torch.zeros_like(q)
     return out if layout == "NHD" else out.transpose(1, 2)
 
 
-def _scale(scale: float | None, q: Tensor) -> float:
+def softmax_scale(scale: float | None, q: Tensor) -> float:
     if scale is None:
         return float(q.shape[3] ** -0.5)
     if not math.isfinite(scale):

@@ -82,6 +82,10 @@ class AttentionBackend(Backend, ABC):
         """An empty PreparedKV with room for `capacity` tokens like the sample's."""
         return PlainKV(self, sample.k, capacity, precision)
 
+    def arithmetic(self, precision: str) -> str:
+        """Backends and precisions that give the same name round alike."""
+        return self.name
+
     def apply_norm_rope(self, x: Tensor, norm_rope: NormRope) -> Tensor:
         """Q or K after its norm and RoPE, unquantised."""
         return norm_rope.apply(x)

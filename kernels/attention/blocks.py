@@ -11,20 +11,33 @@ from .backend import grown
 
 BLOCK = 128
 HEAD_DIMS = (64, 128)
+_SCALE_WORDS = 72
+
+
+def empty_tiles(statistics: Tensor, tokens: int) -> Tensor:
+    batch, heads, _, dim = statistics.shape
+    return statistics.new_empty(batch, heads, ceil_div(tokens, BLOCK), BLOCK * dim, dtype=torch.uint8)
+
+
+def empty_notes(statistics: Tensor, tokens: int) -> Tensor:
+    batch, heads, _, dim = statistics.shape
+    return statistics.new_empty(batch, heads, ceil_div(tokens, BLOCK), _SCALE_WORDS + 16 + dim)
 
 
 class Blocks(NamedTuple):
     keys: Tensor  # bytes [batch, heads, blocks, BLOCK * dim]
     values: Tensor  # the same
-    notes: Tensor  # float32 [batch, heads, blocks, 88 + dim]: 72 of scales, and then outlier keys
+    notes: Tensor  # float32 [batch, heads, blocks, words]: scales, and then four outlier keys
     statistics: Tensor
 
     @classmethod
     def empty(cls, statistics: Tensor, tokens: int) -> "Blocks":
-        batch, heads, _, dim = statistics.shape
-        shape = batch, heads, ceil_div(tokens, BLOCK)
-        keys, values = (statistics.new_empty(*shape, BLOCK * dim, dtype=torch.uint8) for _ in range(2))
-        return cls(keys, values, statistics.new_empty(*shape, 88 + dim), statistics)
+        keys, values = (empty_tiles(statistics, tokens) for _ in range(2))
+        return cls(keys, values, empty_notes(statistics, tokens), statistics)
+
+    def have_outlier_keys(self) -> Tensor:
+        """[batch, heads, blocks]"""
+        return (self.notes[..., _SCALE_WORDS:].view(torch.int32).unflatten(3, (4, -1))[..., 0] >= 0).any(3)
 
     def holding(self, tokens: int) -> "Blocks":
         count = ceil_div(tokens, BLOCK)

@@ -59,11 +59,11 @@ def mean_square(x: Tensor) -> Tensor:
     return out
 
 
-def apply(x: Tensor, norm_rope: NormRope) -> Tensor:
-    """`norm_rope.apply(x)`, in one kernel."""
-    if norm_rope.weight is None and norm_rope.rope is None:
+def apply(x: Tensor, norm_rope: NormRope, out: Tensor | None = None) -> Tensor:
+    """`norm_rope.apply(x)`, in one kernel. `out` is contiguous."""
+    if out is None and norm_rope.weight is None and norm_rope.rope is None:
         return x
-    out = x.new_empty(x.shape)
+    out = x.new_empty(x.shape) if out is None else out
     _write_tokens(*_steps(x, norm_rope), PLAIN, _TOKENS_A_BLOCK, out, None, 0.0, None, None)
     return out
 
@@ -75,9 +75,11 @@ def quantize_queries(q: Tensor, norm_rope: NormRope, statistics: Tensor, multipl
     return codes, scales
 
 
-def write_keys(k: Tensor, norm_rope: NormRope, blocks: Blocks, start: int, length: int) -> None:
-    """Puts k at `start` among `length` keys, its own included."""
-    _write_keys(*_steps(k, norm_rope), *blocks, start, length)
+def write_keys(
+    k: Tensor, norm_rope: NormRope, blocks: Blocks, start: int, length: int, order: Tensor | None = None
+) -> None:
+    """Puts k at `start` among `length` keys, its own included. Only a finished K can be taken in an `order`."""
+    _write_keys(*_steps(k, norm_rope), *blocks, start, length, order)
 
 
 def correct(
@@ -147,7 +149,7 @@ def _write_tokens(
     groups = scales.shape[2] if target == SAGE and scales is not None else ceil_div(x.shape[1], group_tokens)
     mean = None if mean is None else vectorizable(mean.contiguous())
     key_heads = 0 if statistics is None else statistics.shape[1]
-    destination = (out, scales, 0, float(multiplier), mean, 0, None, None, None, statistics, key_heads, 0, 0)
+    destination = (out, scales, 0, float(multiplier), mean, 0, None, None, None, statistics, key_heads, 0, 0, None)
     _launch(x, weight, squares, eps, rope, split_half, target, group_tokens, groups, destination)
 
 
@@ -165,9 +167,10 @@ def _write_keys(
     statistics: Tensor,
     start: int,
     length: int,
+    order: Tensor | None,
 ) -> None:
     groups = (ceil_div(start + x.shape[1], BLOCK) - start // BLOCK) * BLOCK // _TOKENS_A_BLOCK
-    destination = (None, None, 0, 0.0, None, start, *Blocks(keys, values, notes, statistics).fields(length))
+    destination = (None, None, 0, 0.0, None, start, *Blocks(keys, values, notes, statistics).fields(length), order)
     _launch(x, weight, squares, eps, rope, split_half, KEYS, _TOKENS_A_BLOCK, groups, destination)
 
 
@@ -190,7 +193,7 @@ def _correct(
     log_totals: Tensor,
 ) -> None:
     groups, blocks = ceil_div(x.shape[1], _TOKENS_A_BLOCK), Blocks(keys, values, notes, statistics)
-    destination = (out, log_totals, fp8, float(multiplier), None, 0, *blocks.fields(length))
+    destination = (out, log_totals, fp8, float(multiplier), None, 0, *blocks.fields(length), None)
     _launch(x, weight, squares, eps, rope, split_half, CORRECT, _TOKENS_A_BLOCK, groups, destination)
 
 

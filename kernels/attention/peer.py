@@ -23,8 +23,10 @@ def attend_exactly(q: Tensor, k: Tensor, v: Tensor, scale: float, peer: str, cau
         return ExactAttention().attend(q, k, v, scale, "accurate")
 
 
-def normed(x: Tensor, norm_rope: NormRope) -> Tensor:
-    return norm_rope_kernel.apply(x, norm_rope) if norm_rope_kernel.usable(x) else norm_rope.apply(x)
+def normed(x: Tensor, norm_rope: NormRope, out: Tensor | None = None) -> Tensor:
+    if norm_rope_kernel.usable(x):
+        return norm_rope_kernel.apply(x, norm_rope, out)
+    return norm_rope.apply(x) if out is None else out.copy_(norm_rope.apply(x))
 
 
 class PeerAttention(AttentionBackend, ABC):

@@ -7,6 +7,7 @@ An outlier key is left unquantised, and meets unquantised Q.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -102,25 +103,42 @@ class ReferenceKV(PreparedKV):
         values.copy_(rounded)
         self.notes[:, :, touched] = torch.cat(notes, -1).flatten(2, 3)
 
-    def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        scale: float,
+        norm_rope: NormRope = NO_NORM_ROPE,
+        biases: Callable[[slice], Tensor] | None = None,
+    ) -> Tensor:
+        """`biases` gives what is added to the logits, in base 2, for a part of each key head's queries."""
         frozen = self.statistics.split(1, 2)
         # Query heads that share a key head are just more of its queries.
         queries = norm_rope.apply(q).transpose(1, 2).reshape(self.batch, self.heads, -1, self.dim)
         queries = hadamard(queries * frozen[Q_GAIN]) * (scale * math.log2(math.e) / self.dim)
-        held = self.keys[:, :, : ceil_div(self.length, BLOCK) * BLOCK]
-        outlier = _outliers(_in_groups(held)).flatten(2)[:, :, None, : self.length]
+        outlier = self.outlier_keys()[:, :, None, : self.length]
         at_once = max(1, _SCORES_AT_ONCE // (self.batch * self.heads * self.length))
-        out = torch.cat([self._weighted_values(part, outlier) for part in queries.split(at_once, 2)], 2)
+        parts = [slice(start, start + at_once) for start in range(0, queries.shape[2], at_once)]
+        out = torch.cat(
+            [self._weighted_values(queries[:, :, part], outlier, biases(part) if biases else 0) for part in parts], 2
+        )
         largest = torch.finfo(q.dtype).max
         out = (out / frozen[V_GAIN] + frozen[V_MEAN]).clamp(-largest, largest).to(q.dtype)
         return out.reshape(self.batch, q.shape[2], -1, self.dim).transpose(1, 2).contiguous()
 
-    def _weighted_values(self, queries: Tensor, outlier: Tensor) -> Tensor:
+    def outlier_keys(self) -> Tensor:
+        """[batch, heads, keys], in whole blocks."""
+        return _outliers(_in_groups(self.keys[:, :, : ceil_div(self.length, BLOCK) * BLOCK])).flatten(2)
+
+    def _weighted_values(self, queries: Tensor, outlier: Tensor, biases: Tensor | float) -> Tensor:
         keys = self.keys[:, :, : self.length].mT
-        scores = torch.where(outlier, queries @ keys, _on_int8_grid(queries, (3,)) @ keys)
+        scores = torch.where(outlier, queries @ keys, _on_int8_grid(queries, (3,)) @ keys) + biases
         scores = scores - scores.amax(-1, keepdim=True)
         exponents, uneven = self.notes[:, :, None, : self.length].unbind(-1)
-        blocks = F.pad((scores + exponents).masked_fill(outlier, -1e30), (0, -self.length % BLOCK), value=-torch.inf)
+        blocks = F.pad(
+            (scores + exponents).masked_fill(outlier, -1e30).clamp(min=-1e30),
+            (0, -self.length % BLOCK),
+            value=-torch.inf,
+        )
         blocks = blocks.unflatten(-1, (-1, BLOCK))
         peaks = blocks.amax(-1, keepdim=True)
         p = (blocks - peaks).exp2()
@@ -144,3 +162,6 @@ class ReferenceAttention(StreamingBackend):
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
         return ReferenceKV(sample, capacity, precision)
+
+    def arithmetic(self, precision: str) -> str:
+        return "FP8" if precision == "fast" else "INT8"

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from .norm_rope import NO_NORM_ROPE, NormRope
 from .prepared import PreparedKV
 from .statistics import measure_fused
 from .tiles import TILES, launches, variant
+
+# From Q's codes and scales to the queries' order, and their tiles' routes and biases; see csrc/sparse_layout.cuh.
+Router = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 @functools.cache
@@ -37,15 +41,23 @@ class ThymeKV(PreparedKV):
         length = max(self.length, start + k.shape[1])
         self.blocks = self.blocks.holding(length)
         norm_rope_kernel.write_keys(k, norm_rope, self.blocks, start, length)
-        _write_values(v, *self.blocks, start, length, self.fp8)
+        write_values(v, *self.blocks, start, length, self.fp8, None)
 
-    def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        scale: float,
+        norm_rope: NormRope = NO_NORM_ROPE,
+        router: Router | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
         # Logits are in base 2, and neither rotation was normalised.
         multiplier = scale * math.log2(math.e) / self.dim
         q, norm_rope = norm_rope_kernel.fusable(q, norm_rope)
         codes, scales = norm_rope_kernel.quantize_queries(q, norm_rope, self.blocks.statistics, multiplier)
-        out, log_totals = q.new_empty(q.shape), torch.empty_like(scales)
-        _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.tile, self.fp8)
+        routing = router(codes, scales) if router else (None, None, None)
+        out, log_totals = q.new_empty(q.shape) if out is None else out, torch.empty_like(scales)
+        _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.tile, self.fp8, *routing)
         norm_rope_kernel.correct(q, norm_rope, self.blocks, self.length, self.fp8, multiplier, out, log_totals)
         return out
 
@@ -68,16 +80,19 @@ class ThymeAttention(StreamingBackend):
             load(kernel, call.device)
 
     def variants(self, dtype: torch.dtype, dim: int, precision: str) -> list[Variant]:
-        fp8 = self._fp8(precision)
+        fp8 = self.uses_fp8(precision)
         return [variant(self.name, dtype, dim, fp8), values_variant(dtype, dim, fp8)]
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
-        return ThymeKV(sample, capacity, self.name, self._fp8(precision))
+        return ThymeKV(sample, capacity, self.name, self.uses_fp8(precision))
 
     def apply_norm_rope(self, x: Tensor, norm_rope: NormRope) -> Tensor:
         return norm_rope_kernel.apply(x, norm_rope)
 
-    def _fp8(self, precision: str) -> bool:
+    def arithmetic(self, precision: str) -> str:
+        return "FP8" if self.uses_fp8(precision) else "INT8"
+
+    def uses_fp8(self, precision: str) -> bool:
         """On mma.sync, integers are both the faster and the closer choice, so they serve both precisions."""
         return self.hopper and precision == "fast"
 
@@ -86,13 +101,21 @@ THYME_BACKENDS = tuple(map(ThymeAttention, TILES))
 
 
 @launch_op("values", "notes")
-def _write_values(
-    v: Tensor, keys: Tensor, values: Tensor, notes: Tensor, statistics: Tensor, start: int, length: int, fp8: bool
+def write_values(
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    notes: Tensor,
+    statistics: Tensor,
+    start: int,
+    length: int,
+    fp8: bool,
+    order: Tensor | None,
 ) -> None:
     v = vectorizable(v)
     batch, tokens, heads, dim = v.shape
     touched = ceil_div(start + tokens, BLOCK) - start // BLOCK
-    fields = (v, *v.stride()[:3], tokens, start, *Blocks(keys, values, notes, statistics).fields(length))
+    fields = (v, *v.stride()[:3], tokens, start, order, *Blocks(keys, values, notes, statistics).fields(length))
     launch(values_variant(v.dtype, dim, fp8), v.device, (touched * heads, batch), fields)
 
 
@@ -109,8 +132,16 @@ def _attention(
     log_totals: Tensor,
     tile: str,
     fp8: bool,
+    order: Tensor | None,
+    routes: Tensor | None,
+    biases: Tensor | None,
 ) -> None:
     batch, queries, heads, dim = q.shape
     fields = (*Blocks(keys, values, notes, statistics).fields(length), q, q_scales, out, log_totals, queries, heads)
-    for start, each, count in launches(tile, queries, batch * heads, card_of(q.device).multiprocessors):
-        launch(variant(tile, out.dtype, dim, fp8), q.device, (count, heads, batch), (*fields, start, each))
+    kernel = variant(tile, out.dtype, dim, fp8, routes is not None)
+    if routes is None:
+        grids = launches(tile, queries, batch * heads, card_of(q.device).multiprocessors)
+    else:
+        grids = [(0, TILES[tile].queries, routes.shape[1])]
+    for start, each, count in grids:
+        launch(kernel, q.device, (count, heads, batch), (*fields, start, each, order, routes, biases))

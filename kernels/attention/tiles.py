@@ -31,15 +31,17 @@ TILES = {
 
 
 @functools.cache
-def variant(name: str, dtype: torch.dtype, dim: int, fp8: bool) -> Variant:
+def variant(name: str, dtype: torch.dtype, dim: int, fp8: bool, sparse: bool = False) -> Variant:
     tile = TILES[name]
     shared_bytes = tile.stages * 2 * BLOCK * dim
     if tile.hopper:  # the bias and the queries, with a little for scales and barriers
         shared_bytes += 1024 + tile.queries * dim + 1024
     if fp8:  # the ones, and the float32 totals
         shared_bytes += tile.stages * 8 * BLOCK + tile.queries * (4 * dim + 32)
+    elif tile.hopper:  # Q's scales
+        shared_bytes += tile.queries * 16
     shape = {"head_dim": dim, "queries": tile.queries, "stages": tile.stages}
-    return Variant.of(tile.kernel, dtype, tile.threads, shared_bytes, fp8=fp8, **shape)
+    return Variant.of(tile.kernel, dtype, tile.threads, shared_bytes, fp8=fp8, sparse=sparse, **shape)
 
 
 @functools.lru_cache(maxsize=256)

@@ -47,9 +47,12 @@ def apply(
     """One layer, [rows, out]. `out` may have any row stride, and may be the residual's stream. Nothing is checked."""
     if isinstance(weight, CalledWeight):
         return finish(weight.multiply(rows.dense_once()), residual, out)
+    return backend_for(rows, weight, backend).multiply(rows, weight, residual, out)
+
+
+def backend_for(rows: Rows, weight: Int8Weight, backend: str) -> LinearBackend:
     outputs = weight.codes.shape[0]
-    needs = (RAGGED_OUTPUT,) if outputs % 8 else ()
-    return _choose(backend, rows, needs, weight.sliced_from or outputs).multiply(rows, weight, residual, out)
+    return _choose(backend, rows, (RAGGED_OUTPUT,) if outputs % 8 else (), weight.sliced_from or outputs)
 
 
 def quantize_rows(x: Tensor, *, activation: str | None = None, backend: str = "auto") -> Quantized:

@@ -22,7 +22,7 @@ def attend(sequence: Sequence) -> None:
     ]
     attended = _attend_in_groups(sequence, chunks, like).flatten(2)[0]
     if sequence.sampled is not None:
-        sequence.sample_outputs(sequence.sampled, attended[sequence.sampled.index])
+        sequence.sample_outputs(attended[sequence.sampled.index], None)
     for span, part in chunks:
         span.sublayer.write(part, Rows(attended[span.in_sequence(part)]), span.weights[OUTPUT], context)
 
@@ -86,7 +86,9 @@ def _attend_group(
     out = backend.attend_with_norm_rope(q, k, v, q_norm_rope, k_norm_rope, q.shape[3] ** -0.5, context.precision)
     if sequence.sampled and sequence.sampled_q is not None:
         found, keys = out[0, sequence.sampled.index], backend.apply_norm_rope(k, k_norm_rope)[0]
-        sequence.sampled.sampler.whole_attention(sequence.sampled_q[:, heads], keys, v[0], None, found)
+        sequence.sampled.whole_attention(
+            sequence.sampled_q[:, heads], keys, v[0], q.shape[3] ** -0.5, found, heads.start > 0
+        )
     return out
 
 

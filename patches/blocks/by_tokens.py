@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ...kernels.attention.backend import Sample, sample_positions
 from ...kernels.attention.exact_rows import ExactRows
 from ...kernels.attention.norm_rope import NO_NORM_ROPE
 from ...kernels.attention.prepared import PreparedKV
@@ -45,15 +44,13 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
             span.sublayer.write(part, Rows(attended), span.weights[OUTPUT], sequence.context)
             del attended  # before the next chunk's is made
     if sequence.sampled is not None:
-        sequence.sample_outputs(sequence.sampled, sampled := torch.cat(found))
-        if exact is not None:
-            sequence.sampled.sampler.attention(sampled.unflatten(1, (sequence.heads, -1)), exact)
+        sequence.sample_outputs(torch.cat(found), exact)
 
 
 def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int) -> PreparedKV:
     """It holds nothing but a cache's earlier frames."""
     if cache is None:
-        return _allocate(sequence, sum(span.keys for span in sequence.spans))
+        return _allocate(sequence, sequence.keys)
     if cache["end"]:
         cache.prepared[item].truncate(cache["end"])
     else:
@@ -63,16 +60,7 @@ def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int) -> PreparedK
 
 
 def _allocate(sequence: Sequence, capacity: int) -> PreparedKV:
-    backend, samples = sequence.backend, []
-    every = sample_positions(sum(span.keys for span in sequence.spans))
-    for span in (span for span in sequence.spans if span.keys > every.start):
-        part = slice(every.start, span.keys, every.step)
-        rows = span.sublayer.read(part)
-        k = backend.apply_norm_rope(sequence.project(rows, span.weights[K]), span.k_norm_rope.at(part))
-        q = backend.apply_norm_rope(sequence.project(rows, span.weights[Q]), span.q_norm_rope.at(part))
-        samples.append(Sample(k, sequence.project(rows, span.weights[V]), q))
-    sample = samples[0] if len(samples) == 1 else Sample(*(torch.cat(each, 1) for each in zip(*samples, strict=True)))
-    return backend.allocate(sample, capacity, sequence.context.precision)
+    return sequence.backend.allocate(sequence.sample(), capacity, sequence.context.precision)
 
 
 def _fill(sequence: Sequence, span: Span, kv: PreparedKV, rows: Rows, part: slice, exact: ExactRows | None) -> None:

@@ -11,6 +11,7 @@ from . import waves
 from .chunks import CROSS_ROWS, fastest_split
 from .context import BlockContext
 from .host import WeightLease
+from .layout import Layout
 from .sublayer import Sublayer
 
 Memory = tuple[Tensor, Tensor]  # K and V, each [batch, tokens, width]. Each has its own softmax, and the results add
@@ -32,8 +33,9 @@ class CrossAttention:
 
         def project(x: Tensor) -> Memory:
             rows = Rows(x.reshape(-1, x.shape[2]))
-            if sampler := self.context.sampler(x):
-                sampler.linear(Rows(x[0, sampler.tokens(x.shape[1]).index]), *weights)
+            if x.shape[1] and (sampler := self.context.sampler(x)):
+                sampled = sampler.tokens(Layout.plain(x.shape[1]))
+                sampled.linear(Rows(x[0, sampled.index]), *weights)
             keys, values = (self.context.project(rows, weight).unflatten(0, x.shape[:2]) for weight in weights)
             return normed(keys), values
 
@@ -44,9 +46,10 @@ class CrossAttention:
         for item, each in enumerate(sublayers):
             own = [(k, v) if len(k) == 1 else (k[item, None], v[item, None]) for k, v in memories]
             if item == 0 and (sampler := self.context.sampler(each.source)):
-                rows = each.read(sampler.tokens(len(each.source)).index)
-                sampler.linear(rows, q)
-                sampler.linear(Rows(self._attend(rows, q, q_norm, own)), output)
+                sampled = sampler.tokens(self.context.layout(len(each.source)))
+                rows = each.read(sampled.index)
+                sampled.linear(rows, q)
+                sampled.linear(Rows(self._attend(rows, q, q_norm, own)), output)
             for part in fastest_split(each.source, CROSS_ROWS, self.tilings):
                 each.write(part, Rows(self._attend(each.read(part), q, q_norm, own)), output, self.context)
 

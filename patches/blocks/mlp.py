@@ -22,9 +22,10 @@ class Mlp:
             activated_bytes = 2 * like.element_size() if isinstance(down, CalledWeight) else 1
             row_bytes = width + wide * like.element_size() + activated * activated_bytes
             if sampler := context.sampler(like):
-                rows = sublayers[0].read(sampler.tokens(len(like)).index)
-                sampler.linear(rows, up)
-                sampler.linear(Rows(context.project(rows, up), self.activation), down)
+                sampled = sampler.tokens(context.layout(len(like)))
+                rows = sublayers[0].read(sampled.index)
+                sampled.linear(rows, up)
+                sampled.linear(Rows(context.project(rows, up), self.activation), down)
             for each in sublayers:
                 for part in context.config.chunks.chunks(each.source, row_bytes, self.tilings):
                     each.write(part, Rows(context.project(each.read(part), up), self.activation), down, context)

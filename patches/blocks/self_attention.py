@@ -8,7 +8,7 @@ from ...kernels.attention.backend import AttentionBackend
 from ...kernels.attention.norm_rope import NO_NORM_ROPE, NormRope
 from ...kernels.linear.operands import Weight
 from ..settings import Module
-from . import by_heads, by_tokens, waves
+from . import by_heads, by_tokens, by_windows, waves
 from .context import BlockContext
 from .host import WeightLease
 from .kv_cache import KVCache
@@ -62,9 +62,13 @@ class SelfAttention:
                     spans.append(Span(sublayer, start, keys, weights, q_norm_rope, k_norm_rope))
                     start += len(sublayer.source)
                 sequence = Sequence(self.context, backend, self.heads, self.head_size, self.tilings, spans)
+                sizes = tokens, sequence.keys, self.heads, self.heads, self.head_size
+                sparse = self.context.sparse(like, *sizes, sequence.layout) if cache is None else None
                 if item == 0 and (sampler := self.context.sampler(like)):
                     sequence.begin_sampling(sampler)
-                if cache is not None or backend.streams_tokens:
+                if sparse is not None:
+                    by_windows.attend(sequence, *sparse)
+                elif cache is not None or backend.streams_tokens:
                     by_tokens.attend(sequence, cache, item)
                 else:
                     by_heads.attend(sequence)

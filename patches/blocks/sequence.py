@@ -1,15 +1,17 @@
-"""One sequence on its way through self-attention: what the ways by tokens and by heads share."""
+"""One sequence on its way through self-attention: what the ways by tokens, by heads and by windows share."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...kernels.attention.backend import AttentionBackend
+from ...kernels.attention.backend import AttentionBackend, Sample, sample_positions
+from ...kernels.attention.exact_rows import ExactRows
 from ...kernels.attention.norm_rope import NormRope
 from ...kernels.linear.operands import Rows, Weight
 from ..guard.sampler import ErrorSampler, SampledTokens
 from .context import BlockContext
+from .layout import Layout
 from .sublayer import Sublayer
 from .waves import Tiling
 
@@ -43,20 +45,47 @@ class Sequence:
     sampled: SampledTokens | None = None
     sampled_q: Tensor | None = None  # [tokens, heads, head size], where the sampler checks attention
 
+    @property
+    def keys(self) -> int:
+        return sum(span.keys for span in self.spans)
+
+    @property
+    def layout(self) -> Layout:
+        parts = [span.in_sequence() for span in self.spans]
+        if len(parts) == 1:
+            return self.context.layout(parts[0].stop)
+        return Layout.ending_in_video(tuple((f"segment {at}", part.start, part.stop) for at, part in enumerate(parts)))
+
     def project(self, rows: Rows, weight: Weight) -> Tensor:
         return self.context.project(rows, weight).view(1, -1, self.heads, self.head_size)
 
+    def sample(self) -> Sample:
+        """The tokens that the backend takes its statistics from."""
+        every, samples = sample_positions(self.keys), []
+        for span in (span for span in self.spans if span.keys > every.start):
+            part = slice(every.start, span.keys, every.step)
+            rows = span.sublayer.read(part)
+            k = self.backend.apply_norm_rope(self.project(rows, span.weights[K]), span.k_norm_rope.at(part))
+            q = self.backend.apply_norm_rope(self.project(rows, span.weights[Q]), span.q_norm_rope.at(part))
+            samples.append(Sample(k, self.project(rows, span.weights[V]), q))
+        return samples[0] if len(samples) == 1 else Sample(*(torch.cat(each, 1) for each in zip(*samples, strict=True)))
+
     def begin_sampling(self, sampler: ErrorSampler) -> None:
-        self.sampled, queries = sampler.tokens(self.spans[-1].in_sequence().stop), []
+        self.sampled, queries = sampler.tokens(self.layout), []
+        checks = sampler.checks_attention and (sampler.is_sparse or self.backend.name != "exact")
         for span in self.spans:
-            _, index = self.sampled.within(span.in_sequence())
+            among, index = self.sampled.within(span.in_sequence())
             rows, (q, k, v, _) = span.sublayer.read(index), span.weights
-            sampler.linear(rows, v, q, k)
-            if len(index) and sampler.checks_attention and self.backend.name != "exact":
+            self.sampled.linear(rows, v, q, k, among=among)
+            if len(index) and checks:
                 queries.append(self.backend.apply_norm_rope(self.project(rows, q), span.q_norm_rope.at(index))[0])
         self.sampled_q = torch.cat(queries) if queries else None
 
-    def sample_outputs(self, sampled: SampledTokens, attended: Tensor) -> None:
+    def sample_outputs(self, attended: Tensor, exact: ExactRows | None) -> None:
         """`attended` holds only the sampled tokens."""
+        assert self.sampled is not None
         for span in self.spans:
-            sampled.sampler.linear(Rows(attended[sampled.within(span.in_sequence())[0]]), span.weights[OUTPUT])
+            among, _ = self.sampled.within(span.in_sequence())
+            self.sampled.linear(Rows(attended[among]), span.weights[OUTPUT], among=among)
+        if exact is not None:
+            self.sampled.attention(attended.unflatten(1, (self.heads, -1)), exact)

@@ -1,7 +1,7 @@
-"""Compares a few of a block's tokens with exact arithmetic, in a forward that the guard samples."""
+"""Compares a few of a block's tokens with exact arithmetic, in a forward that the guard watches."""
 
-import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,97 +12,87 @@ from ...kernels import linear
 from ...kernels.attention.backend import sample_positions
 from ...kernels.attention.exact_rows import ExactRows
 from ...kernels.linear.operands import Int8Weight, Rows, Weight
-from ..settings import ATTENTION, LINEARS
+from ..blocks.layout import Layout
+from ..settings import ATTENTION, LINEARS, SPARSE, Settings
+from .samples import ErrorSamples, Kept
 
-_TOKENS, _OUTPUTS = 16, 256
-_MOST_SAMPLES = 8192
-
-
-class ErrorSamples:
-    """They stay on the card until the step ends, so that no forward waits for one.
-
-    Their memory is taken beforehand, as the host's allocation recorder lets nothing outlive a forward.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._norms = torch.empty(_MOST_SAMPLES, 2, device=device)
-        self.subjects: list[tuple[str, str]] = []  # a block, and ATTENTION or LINEARS
-        self.most_bytes = 0
-        self._gauged_block: str | None = None
-
-    def note_memory(self, block: str) -> None:
-        """Asking is slow, and the first block to run speaks for the others."""
-        self._gauged_block = self._gauged_block or block
-        if block == self._gauged_block and self._norms.is_cuda:
-            counters = torch.cuda.memory_stats_as_nested_dict(self._norms.device)  # memory_allocated is slower still
-            self.most_bytes = max(self.most_bytes, counters["allocated_bytes"]["all"]["current"])
-
-    def add(self, block: str, kind: str, found: Tensor, expected: Tensor) -> None:
-        if len(self.subjects) < _MOST_SAMPLES:
-            for x, norm in zip((found - expected, expected), self._norms[len(self.subjects)], strict=True):
-                torch.linalg.vector_norm(x, dtype=torch.float32, out=norm)
-            self.subjects.append((block, kind))
-
-    def take_errors(self) -> dict[tuple[str, str], float]:
-        """Relative L2: of attention over all its groups of heads, and of the worst linear."""
-        norms: dict[tuple[str, str], list[list[float]]] = {}
-        for subject, pair in zip(self.subjects, self._norms[: len(self.subjects)].tolist(), strict=True):
-            norms.setdefault(subject, []).append(pair)
-        self.subjects = []
-        return {subject: _error(pairs, pooled=subject[1] == ATTENTION) for subject, pairs in norms.items()}
-
-
-def _error(norms: list[list[float]], pooled: bool) -> float:
-    if pooled:
-        norms = [[math.hypot(*column) for column in zip(*norms, strict=True)]]
-    # A result of zeros has no relative error, and what is not finite stops the run elsewhere.
-    return max(
-        (difference / size for difference, size in norms if size and math.isfinite(difference + size)), default=0.0
-    )
-
-
-@dataclass(frozen=True)
-class SampledTokens:
-    sampler: "ErrorSampler"
-    positions: Sequence[int]  # ascending
-    index: Tensor  # the same, on the card
-
-    def within(self, part: slice) -> tuple[slice, Tensor]:
-        """Which of them lie in this part of the sequence, and where in it."""
-        among = slice(bisect_left(self.positions, part.start), bisect_left(self.positions, part.stop))
-        return among, self.index[among] - part.start
+_TOKENS, _OUTPUTS = 16, 256  # of each kind of segment, and of a linear
+_SPARSE_TOKENS = 48  # its error differs far more from query to query
+# Summaries get right what all queries share, which would hide that they lose what tells one query from another. So
+# sparse attention is judged with this much of the mean output taken off; the rest spares a head that hardly varies.
+_CENTRING = 0.9
 
 
 @dataclass(frozen=True)
 class ErrorSampler:
-    """One block's. The tokens depend on the length alone, so no choice of chunks changes what the guard decides."""
+    """One block's. The tokens depend on the layout alone, so no choice of chunks changes what the guard decides."""
 
     samples: ErrorSamples
     block: str
-    checks_attention: bool
-    linear_backend: str | None  # None where the linears go unchecked
-    turn: int  # how many of the run's forwards were sampled before
+    settings: Settings
+    linear_backend: str
+    turn: int  # how many of the run's forwards were watched before
 
-    def tokens(self, count: int) -> SampledTokens:
-        positions = range(count)[sample_positions(count, _TOKENS)]
-        return SampledTokens(
-            self, positions, torch.arange(positions.start, count, positions.step, device=self.samples.device)
-        )
+    @property
+    def is_sparse(self) -> bool:
+        return self.block in self.samples.kept
 
-    def linear(self, rows: Rows, *weights: Weight) -> None:
+    @property
+    def checks_attention(self) -> bool:
+        return bool(self.settings.budget(SPARSE if self.is_sparse else ATTENTION))
+
+    def begin_sparse(self, heads: int, shares_by_head: bool) -> Tensor | None:
+        """Gives what the block is to count its kept keys in."""
+        if not self.is_sparse and (counts := self.samples.take(2, heads)) is not None:
+            self.samples.kept[self.block] = Kept(counts.zero_(), shares_by_head)
+        return self.samples.kept[self.block].counts if self.is_sparse else None
+
+    def tokens(self, layout: Layout) -> "SampledTokens":
+        kinds, runs, labels = Counter(kind for kind, _, _ in layout.segments), [], []
+        for kind, start, stop in (each for each in layout.segments if each[2] > each[1]):
+            sparse = self.is_sparse and stop > layout.dense
+            most = max((_SPARSE_TOKENS if sparse else _TOKENS) // kinds[kind], 4)
+            runs.append(range(start, stop)[sample_positions(stop - start, most)])
+            labels += [(SPARSE if sparse else ATTENTION, kind)] * len(runs[-1])
+        if (index := self.samples.indices.get(key := tuple(runs))) is None:
+            parts = [torch.arange(run.start, run.stop, run.step, device=self.samples.device) for run in runs]
+            index = self.samples.indices[key] = torch.cat(parts)
+        return SampledTokens(self, [position for run in runs for position in run], labels, index)
+
+
+@dataclass(frozen=True)
+class SampledTokens:
+    sampler: ErrorSampler
+    positions: Sequence[int]  # ascending
+    labels: Sequence[tuple[str, str]]  # each one's kind of attention, and segment
+    index: Tensor  # the positions, on the card
+
+    def within(self, part: slice) -> tuple[slice, Tensor]:
+        """Which of them lie in this part of the sequence, and where in it."""
+        among = slice(bisect_left(self.positions, part.start), bisect_left(self.positions, part.stop))
+        return among, self.index[among] - part.start if part.start else self.index[among]
+
+    def linear(self, rows: Rows, *weights: Weight, among: slice = slice(None)) -> None:
         """Linears that read the same rows share most of their error, so they take turns."""
-        weight = weights[self.turn % len(weights)]
-        if self.linear_backend is not None and isinstance(weight, Int8Weight) and len(rows.x):
+        sampler, weight = self.sampler, weights[self.sampler.turn % len(weights)]
+        if sampler.settings.budget(LINEARS) and isinstance(weight, Int8Weight) and len(rows.x):
             some = weight.outputs(0, _OUTPUTS)
-            found = linear.apply(rows, some, backend=self.linear_backend)
-            self.samples.add(self.block, LINEARS, found, linear.EXACT.multiply(rows, some, None, None))
+            if (backend := linear.backend_for(rows, some, sampler.linear_backend)) is not linear.EXACT:
+                found, expected = (each.multiply(rows, some, None, None)[:, None] for each in (backend, linear.EXACT))
+                sampler.samples.add(sampler.block, [(LINEARS, kind) for _, kind in self.labels[among]], found, expected)
 
-    def attention(self, found: Tensor, exact: ExactRows) -> None:
-        self.samples.add(self.block, ATTENTION, found, exact.result())
+    def attention(self, found: Tensor, exact: ExactRows, more_heads: bool = False) -> None:
+        expected, sparse = exact.result(), sum(kind == SPARSE for kind, _ in self.labels)
+        if sparse > 1:
+            shift = torch.zeros_like(expected)
+            shift[-sparse:] = _CENTRING * expected[-sparse:].mean(0)
+            found, expected = found - shift, expected - shift
+        self.sampler.samples.add(self.sampler.block, self.labels, found, expected, more_heads)
 
-    def whole_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, found: Tensor) -> None:
+    def whole_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, found: Tensor, more_heads: bool = False
+    ) -> None:
         """`q` and `found` hold only the sampled tokens. All are one sequence's."""
-        exact = ExactRows(q, q.shape[2] ** -0.5 if scale is None else scale)
+        exact = ExactRows(q, scale)
         exact.add(k, v)
-        self.attention(found, exact)
+        self.attention(found, exact, more_heads)

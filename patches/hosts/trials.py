@@ -7,7 +7,7 @@ import comfy.model_management
 import comfy.utils
 import torch
 
-from ...kernels import attention, linear
+from ...kernels import attention, linear, sparse
 from ...kernels.attention.backend import PRECISIONS
 from ...kernels.attention.blocks import HEAD_DIMS
 from ...kernels.backend import Call
@@ -21,11 +21,15 @@ from ..settings import Patcher, Settings, settings_of
 
 def hold_for(device: torch.device, dtype: torch.dtype, settings: Settings, known_model: bool = True) -> None:
     """Whichever of our nodes asks, it is for all of them, as each child process costs seconds."""
-    calls = product((128,) if known_model else HEAD_DIMS, PRECISIONS)
+    dims = (128,) if known_model else HEAD_DIMS
+    calls = product(dims, PRECISIONS)
     wanted = [
         attention.dispatcher.trial(settings.attention_backend, attention.call_of(device, dtype, *call))
         for call in calls
     ]
+    if settings.sparse and settings.sparse_backend != "exact":
+        asked = (attention.call_of(device, dtype, dim, settings.precision or "fast") for dim in dims)
+        wanted += [sparse.dispatcher.trial(settings.sparse_backend, call) for call in asked]
     if known_model:
         wanted.append(linear.dispatcher.trial(settings.linear_backend, Call(device, dtype, GROUP)))
         wanted.append(linear.dispatcher.trial("auto", Call(device, torch.float16, GROUP)))  # for weights and LoRAs

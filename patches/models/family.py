@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..blocks.context import BlockContext
+from ..blocks.layout import Layout
 from ..settings import Module
 from .replacement import Replacement
 
@@ -19,11 +20,19 @@ class Family(ABC):
     linears: str  # a regular expression for the names of the layers that run in INT8
     loop_methods: tuple[str, ...] = ()  # the network's methods that pass the residual from block to block
 
+    def title(self, network: Module) -> str:
+        """As its users call it."""
+        return type(network).__name__
+
     def layers(self, network: Module) -> list[str]:
         return [name for name in linear_names(network) if re.fullmatch(self.linears, name)]
 
     def blocks(self, network: Module) -> list[Module]:
         return [uncompiled(block) for block in (*network.blocks, *getattr(network, "vace_blocks", ()))]
+
+    def layout(self, call: dict[str, Any]) -> Layout | None:
+        """From the named arguments of the network's forward. None where all tokens are of one kind."""
+        return None
 
     @abstractmethod
     def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:

@@ -84,7 +84,8 @@ class LinearForward(Replacement):
         with self.lease(x) as lease:
             weight = lease.linear(self.layer)
             if len(rows) and (sampler := self.context.sampler(x)):
-                sampler.linear(Rows(rows[sampler.tokens(len(rows)).index]), weight)
+                sampled = sampler.tokens(self.context.layout(len(rows)))
+                sampled.linear(Rows(rows[sampled.index]), weight)
             y = self.context.project(Rows(rows), weight)
         return y.view(*x.shape[:-1], y.shape[1])
 

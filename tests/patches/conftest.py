@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from harness import models
+from harness.host import conditioning
 from harness.measure import GPU
 from harness.wiring import Wiring
 
@@ -54,6 +55,18 @@ class Thyme(Wiring):
     def sample(self, model, **options):
         family = {"MiniMaxH3": "h3", "WAN22": "wan_5b"}.get(type(model.model).__name__, "wan")
         return self.host.sample(model, **{"size": self.sizes[family], "steps": 1, "cfg": 1.0} | options)
+
+    @torch.inference_mode()
+    def sample_part(self, model, first, last, steps, latent=None, size=None):
+        """Some of a schedule's steps, as one of two experts takes them. Gives the latent."""
+        prompt = conditioning(model, 16, torch.Generator().manual_seed(0))
+        family = "h3" if type(model.model).__name__ == "MiniMaxH3" else "wan"
+        noise, latent = (
+            "disable" if latent else "enable",
+            latent or self.host.empty_latent(model, size or self.sizes[family]),
+        )
+        inputs = noise, 1, steps, 1.0, "euler", "simple", prompt, prompt, latent, first, last, "enable"
+        return self.host.nodes.KSamplerAdvanced().sample(model, *inputs)[0]
 
     def during(self, model, action, **options):
         """The result of `action(network, transformer_options)`, run in the first forward of a real sampling run."""

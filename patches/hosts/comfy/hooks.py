@@ -13,11 +13,13 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ....kernels.notices import notice, remark
+from ...guard.guard import Guard
 from ...report.record import keep_for_clones
 from ...session import Session
 from ...settings import KEY, Module, Patcher, settings_of
 from ...weights.lora import how_applied, patches_on
 from .. import trials
+from ..foreign import Ours
 from .host import is_compiled, plan_for
 from .loaded_layers import LoadedLayers, withdraw_layers
 from .memory_estimate import FELL_BACK, with_lower_estimate
@@ -96,13 +98,34 @@ def _around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
         elif session.is_compiled and session.plan.choices:
             # Chunks are cut for one length, so each size needs its own graph; and Inductor fails on symbolic sizes.
             scope.enter_context(torch._dynamo.config.patch(automatic_dynamic_shapes=False))
-        scope.enter_context(session.forward())
+        scope.enter_context(session.forward(kwargs))
         if session.overrides_attention:
             options = options | {SLOT: Override(session.guard, session.plan.inspector, options.get(SLOT))}
         if session.is_compiled:  # as the last wrapper, it sees what the others have patched
             wrappers = [*executor.wrappers, functools.partial(_before_tracing, session)]
             executor = executor.new_class_executor(executor.original, executor.class_obj, wrappers, executor.idx)
-        return executor(x, t, concat, context, control, options, *rest, **kwargs)
+        if not session.guard.watching:
+            return executor(x, t, concat, context, control, options, *rest, **kwargs)
+        # Inside any cache, which must not see a step twice; and around the rest, for a network that has no wrappers.
+        wrappers = options.get("wrappers", {})
+        inner = wrappers.get(WrappersMP.DIFFUSION_MODEL, {}) | {KEY: [Repeater(session.guard)]}
+        options = options | {"wrappers": wrappers | {WrappersMP.DIFFUSION_MODEL: inner}}
+        ends = [(cache, cache["end"]) for cache in options.get("ar_state", {}).get("kv_caches", ())]
+
+        def run() -> Any:
+            for cache, end in ends:
+                cache["end"] = end
+            return executor(x, t, concat, context, control, options, *rest, **kwargs)
+
+        return session.guard.within_budget(run)
+
+
+class Repeater(Ours):
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.guard.within_budget(functools.partial(executor, *args, **kwargs))
 
 
 def _before_tracing(session: ComfySession, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,8 +143,10 @@ def _around_prediction(executor: Any, model: Module, *args: Any, **kwargs: Any) 
     sessions = list(filter(None, map(_session_of, models)))
     sigmas = options.get("transformer_options", {}).get("sample_sigmas", sigma[:1]).tolist()
     now = max(sigma.flatten().tolist())
+    sparse = session.plan.config.settings.sparse
+    is_sparse = sparse is not None and sparse.covers(now, model.model_sampling.percent_to_sigma)
     for each in sessions:
-        each.guard.begin_step(sum(later >= now for later in sigmas[1:]), len(sigmas) - 1)
+        each.begin_step(sum(later >= now for later in sigmas[1:]), max(len(sigmas) - 1, 1), is_sparse)
     predictions = predict()
     for each in sessions:
         each.end_step(predictions if each is session else (), predict)

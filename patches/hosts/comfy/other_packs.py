@@ -49,6 +49,12 @@ def author_of(override: Any) -> str:
     return pack_of(override)
 
 
+def is_hosts_sparse_node(override: Any) -> bool:
+    """What that node passes on, it means to be dense."""
+    files = (Path(function.__code__.co_filename) for function in functions_of(override)) if override else ()
+    return any("sparse" in file.stem and file.is_relative_to(_HOSTS_FOLDERS[1]) for file in files)
+
+
 def chooses_sparse_attention(module: Module) -> bool:
     """Newer checkpoints name their attention. Dense INT8 is ours to replace; anything else changes the picture."""
     choice = getattr(module, "comfy_attention", None)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ....kernels.notices import notice
 from ...blocks.context import BlockContext
+from ...blocks.layout import Layout
 from ...guard.guard import Guard
 from ...settings import Options
 from ..foreign import Inspector
-from .other_packs import SLOT, author_of, exact_attention, hosts_dense_choice
+from .other_packs import SLOT, author_of, exact_attention, hosts_dense_choice, is_hosts_sparse_node
 
 _POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _KNOWN = (*_POSITIONAL, "scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper")
@@ -22,12 +23,13 @@ class Override:
     """Another pack's override goes first, and gets ours as the attention that it may call."""
 
     def __init__(self, guard: Guard, inspector: Inspector, found: Callable[..., Tensor] | None) -> None:
-        self.guard, self.inspector, self.unmoved = guard, inspector, BlockContext(guard.config)
+        self.guard, self.inspector, self.unmoved = guard, inspector, guard.post(BlockContext(guard.config))
         self.hosts_choice = found if hosts_dense_choice(found) else None
         self.theirs = None if self.hosts_choice else found
         self.author = author_of(self.theirs) if self.theirs else None
         # The guard knows a call by its place in the forward. Counting always would make compiled blocks differ.
-        self.calls = 0 if guard.tells_blocks_apart else None
+        self.counts = guard.tells_blocks_apart
+        self.dense = is_hosts_sparse_node(self.theirs)
 
     def __call__(self, host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if self.theirs is None:
@@ -60,10 +62,14 @@ class Override:
         q, k, v = inputs
         if k.shape[1] < q.shape[1]:  # cross-attention, whose softmax stays exact
             return None
-        if self.calls is None:
-            return self.unmoved.attend(q, k, v, call.get("scale"))
-        self.calls += 1
-        return self.guard.context_of(f"attention call {self.calls}").attend(q, k, v, call.get("scale"))
+        context = self.unmoved
+        if self.counts:
+            self.guard.calls += 1
+            context = self.guard.context_of(f"attention call {self.guard.calls}")
+        image = (call.get("transformer_options") or {}).get("img_slice")
+        if image and image[0] and self.guard.layout is None:
+            context.posted_layout = Layout.ending_in_video((("text", 0, image[0]), ("image", image[0], q.shape[1])))
+        return context.attend(q, k, v, call.get("scale"), self.dense)
 
 
 def foreign_attention(options: Options) -> str | None:

@@ -14,6 +14,12 @@ from ...report.record import keep
 from ...session import Session
 from ...settings import Module
 
+_SHIFT = 5  # the sampler's default; it tells a model its noise, but neither its shift nor the steps before its first
+
+
+def _sigma_at(percent: float) -> float:
+    return _SHIFT * (1 - percent) / (1 + (_SHIFT - 1) * (1 - percent))
+
 
 class Sampling:
     def __init__(self, model: Module, family: Family, config: Config, notes: list[str]) -> None:
@@ -31,19 +37,23 @@ class Sampling:
         if self.session is None or node != self.node or step < self.step:
             self.session = Session(make_plan(network, self.family, self.config), self.compiled)
         self.node, self.step = node, step
-        if not self.compiled:
-            share = kwargs.get("current_step_percentage")
-            self.session.guard.begin_step(step, round(step / share) if share else 1)
+        share, sparse = kwargs.get("current_step_percentage"), self.config.settings.sparse
+        is_sparse = sparse is not None and sparse.covers(float(kwargs["t"].max()) / 1000, _sigma_at)
+        steps = round(step / share) if share else 1
+        self.session.begin_step(step, steps, is_sparse, watched=not self.compiled)
         self.scope.enter_context(self.session)
-        self.scope.enter_context(self.session.forward())
+        self.scope.enter_context(self.session.forward(kwargs))
         if self.compiled:
             self.session.look_for_patches()
         for message in self.notes + ["the guard is off in a model that WanVideoWrapper compiles"] * self.compiled:
             notice(message)
 
     @torch.compiler.disable
-    def _after(self, network: Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def _after(self, network: Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         with self.scope:
             if isinstance(result, tuple) and self.session:  # else it raised, or only gathered features
+                while self.session.guard.must_repeat():
+                    result = network.forward(*args, **kwargs)
                 self.session.end_step(result[0], lambda: network.forward(*args, **kwargs))
                 keep(self.model, self.session.record())
+        return result

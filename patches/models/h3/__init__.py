@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....kernels.linear.operands import Modulation
 from ...blocks.context import BlockContext
+from ...blocks.layout import UNKNOWN, Layout
 from ...blocks.mlp import Mlp
 from ...blocks.self_attention import Projections, SelfAttention, segments_of_batch
 from ...blocks.sublayer import Sublayer
@@ -61,6 +62,15 @@ class H3(Family):
     network = host.MiniMaxH3Model
     linears = r"blocks\.\d+\.(attn\.(qkv_proj|out_proj)|mlp\.fc[12])"
     loop_methods = ("_forward",)
+
+    def title(self, network: Module) -> str:
+        return "MiniMax H3"
+
+    def layout(self, call: dict[str, Any]) -> Layout:
+        segments = getattr((call.get("minimax_payload") or {}).get("layout"), "segments", None)
+        if not segments or segments[-1][2] != "video":
+            return UNKNOWN
+        return Layout.ending_in_video(tuple((kind, start, stop) for start, stop, kind in segments))
 
     def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:
         forwards: list[Replacement] = []

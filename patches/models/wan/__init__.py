@@ -75,6 +75,9 @@ class Wan(Family):
     linears = r"(vace_)?blocks\.\d+\.(self_attn|cross_attn|ffn)\.\w+"
     loop_methods = ("forward", "_forward", "forward_orig", "forward_block")
 
+    def title(self, network: Module) -> str:
+        return body.title(network)
+
     def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:
         forwards: list[Replacement] = []
         settings = context.config.settings

@@ -118,3 +118,8 @@ class Body:
             cache["k"], cache["v"] = text(prompt) if self.reads_image else memories[0]
             cache["is_init"] = True
         return memories
+
+
+def title(network: Module) -> str:
+    """The weights of Wan 2.1 and 2.2 14B have the same shapes, so neither is named."""
+    return {1536: "Wan 1.3B", 3072: "Wan 2.2 5B", 5120: "Wan 14B"}.get(network.dim, "Wan")

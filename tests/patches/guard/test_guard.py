@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from harness import models
 from harness.compare import relative_error
-from harness.measure import DEVICE
+from harness.measure import DEVICE, GPU
 
 
 @pytest.fixture
@@ -50,6 +50,103 @@ def test_a_block_with_outliers_moves_alone_and_again_in_the_next_run(host, thyme
     assert torch.equal(seen.result, guarded)
     unguarded = thyme.sample(thyme.attention(loud, error_budget=0), steps=8)
     assert relative_error(guarded, stock) < 0.7 * relative_error(unguarded, stock)
+
+
+def test_two_experts_of_two_steps_never_pass_on_a_bad_step(host, thyme):
+    def sample(patch):
+        experts, latent = [patch(with_loud_attention(host, thyme, "wan")) for _ in range(2)], None
+        for first, expert in zip((0, 2), experts, strict=True):
+            latent = thyme.sample_part(expert, first, first + 2, 4, latent)
+        return latent["samples"]
+
+    stock = sample(lambda model: model)
+    assert relative_error(sample(thyme.attention), stock) < 0.015
+    assert relative_error(sample(lambda model: thyme.attention(model, error_budget=0)), stock) > 0.02
+
+
+def test_a_cache_around_the_network_sees_a_repeated_step_once(host, thyme):
+    results = []
+
+    def cache(executor, *args, **kwargs):
+        results.append(executor(*args, **kwargs))
+        return results[-1]
+
+    loud = with_loud_attention(host, thyme, "wan")
+    for model in (loud, thyme.attention(loud)):
+        thyme.sample(thyme.wrapped(model, cache, "diffusion_model"))
+    stock, guarded = results
+    assert relative_error(guarded, stock) < 0.02
+
+
+def test_a_causal_models_cache_is_rewound_for_the_repeat(host, thyme):
+    loud = host.load_causal("loud-causal", models.with_outliers(thyme.weights("wan", layers=3), block=1))
+    stock, guarded = (host.sample_causal(model, (128, 128, 9)) for model in (loud, thyme.attention(loud)))
+    assert relative_error(guarded, stock) < 0.02
+
+
+def test_one_head_of_forty_is_found_and_named(host, thyme, seen, notices):
+    state = dict(thyme.weights("h3", heads=40, layers=1))
+    model = thyme.attention(host.load("forty-heads", state))
+    kind = (
+        host.module("kernels.attention.thyme").ThymeKV
+        if GPU
+        else host.module("kernels.attention.reference").ReferenceKV
+    )
+
+    def attend(kv, q, *args, run=kind.attend):
+        out = run(kv, q, *args)
+        out[:, :, 17] *= 1.35 if q.shape[1] > 100 else 1
+        return out
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "attend", attend)
+        assert moves(seen(model, steps=1))["blocks.0", "attention"][-1] == "exact"
+    assert "in head 17 of the" in notices()
+
+
+def test_audio_is_judged_apart_from_video(host, thyme, seen, notices, monkeypatch):
+    kind = (
+        host.module("kernels.attention.thyme").ThymeKV
+        if GPU
+        else host.module("kernels.attention.reference").ReferenceKV
+    )
+
+    def attend(kv, q, *args, run=kind.attend):
+        out = run(kv, q, *args)
+        out[:, 16:24] *= 1.3  # just after the text
+        return out
+
+    monkeypatch.setattr(kind, "attend", attend)
+    assert moves(seen(thyme.both(thyme.model("h3")), steps=1))["blocks.0", "attention"][-1] == "exact"
+    assert "of the audio tokens" in notices()
+
+
+@pytest.mark.parametrize("precision", ["fast", "accurate"])
+def test_audio_beside_video_with_thirty_times_its_values(host, thyme, precision):
+    loud = host.load("loud-video", models.with_loud_video(thyme.weights("h3", layers=4), 30))
+    stock, ours = (
+        thyme.sample_part(model, 0, 4, 4, size=(384, 256, 22))["samples"].unbind()[1]
+        for model in (loud, thyme.attention(loud, precision=precision, error_budget=0))
+    )
+    assert relative_error(ours, stock) < 0.06
+
+
+def test_a_level_with_the_same_arithmetic_is_skipped(host, thyme, seen, monkeypatch):
+    for module, name in (("thyme", "ThymeAttention"), ("reference", "ReferenceAttention")):
+        monkeypatch.setattr(getattr(host.module(f"kernels.attention.{module}"), name), "arithmetic", lambda *_: "INT8")
+    assert moves(seen(thyme.attention(with_loud_attention(host, thyme, "wan")))) == {
+        ("blocks.1", "attention"): ["exact"]
+    }
+
+
+@given(
+    shares=st.lists(st.floats(0.01, 1), min_size=1, max_size=8),
+    errors=st.lists(st.floats(0, 2), min_size=8, max_size=8),
+)
+def test_only_heads_over_the_budget_get_more_and_always_more(host, shares, errors):
+    wanted = host.module("patches.guard.levels").larger_shares(shares, errors[: len(shares)], 0.15, 0.25)
+    for share, error, least in zip(shares, errors, wanted or (), strict=False):
+        assert least >= min(1.5 * share, 1) if error > 0.15 else least == 0
 
 
 def test_a_block_that_accurate_brings_within_the_budget_stays_there(thyme, seen):
@@ -101,9 +198,10 @@ def test_it_watches_attention_that_comes_through_the_override(host, thyme, seen)
 @pytest.mark.parametrize(("steps", "expected"), [(1, [0]), (4, [0, 3]), (20, [0, 7, 14])])
 def test_one_forward_of_a_few_steps_is_watched(host, thyme, monkeypatch, steps, expected):
     guard, watched, begun = host.module("patches.guard.guard").Guard, [], []
-    begin_step, watch = guard.begin_step, guard._watch
+    samples = host.module("patches.guard.samples").ErrorSamples
+    begin_step, read = guard.begin_step, samples.read
     monkeypatch.setattr(guard, "begin_step", lambda self, *args: begun.append(args[0]) or begin_step(self, *args))
-    monkeypatch.setattr(guard, "_watch", lambda self, on: watched.extend(begun[-1:] * on) or watch(self, on))
+    monkeypatch.setattr(samples, "read", lambda self: watched.append(begun[-1]) or read(self))
     thyme.sample(thyme.linears(thyme.model("wan")), steps=steps, size=(32, 32, 1), cfg=2.0)
     assert watched == expected
 

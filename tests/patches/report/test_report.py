@@ -1,4 +1,6 @@
 import gc
+import itertools
+import re
 import weakref
 
 import pytest
@@ -44,6 +46,51 @@ def test_a_plain_run_is_fused_and_int8(thyme, sampled, family, linears):
     assert ("Peak memory" in found) == GPU
 
 
+def first_line(host, model):
+    return host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(model)[1].splitlines()[0]
+
+
+def test_the_first_line_is_a_verdict_and_the_run_has_its_time(host, thyme, report):
+    model = thyme.both(thyme.model("h3"))
+    thyme.sample(model, steps=3)
+    verdict = "In INT8: attention in 2 of 2 blocks and 8 of 8 linears" if GPU else "No speed-up: this is a CPU"
+    assert re.fullmatch(rf"{verdict}\. [\d.e-]+ s a step\.", first_line(host, model))
+    assert re.fullmatch(r"3 steps in [\d.]+ s, ending at .+", report(model)["Last run"][0])
+    assert re.match(r"MiniMax H3 \(file-\d+\.safetensors\)", report(model)["Model"][0])
+
+
+def test_on_a_card_the_verdict_counts_what_ran_after_the_guards_moves(host, thyme, report):
+    model = thyme.both(host.load("loud-wan", models.with_outliers(thyme.weights("wan", layers=3), block=1)))
+    thyme.sample(model)
+    record, card = (
+        host.module("patches.report.record").last_run(model),
+        host.module("kernels.cards").Card("cuda", 89, "RTX"),
+    )
+    verdict = host.module("patches.report.verdict").verdict
+    assert verdict(record, card).startswith("In INT8: attention in 2 of 3 blocks and 30 of 30 linears. ")
+    assert report(model)["Block attention"] == ["2 INT8, fast", "1 exact, by the guard"]
+    thyme.sample(model := thyme.attention(thyme.model("wan"), "exact"))
+    assert verdict(host.module("patches.report.record").last_run(model), card).startswith("No speed-up: nothing ran")
+
+
+def test_a_run_that_failed_says_where_it_stopped(host, thyme):
+    forwards = itertools.count()
+
+    def fail(executor, *args, **kwargs):
+        return executor(*args, **kwargs) if next(forwards) != 2 else 1 / 0
+
+    model = thyme.wrapped(thyme.both(thyme.model("wan")), fail)
+    with pytest.raises(ZeroDivisionError):
+        thyme.sample(model, steps=5)
+    assert first_line(host, model).startswith("Stopped after 2 of 5 steps.")
+
+
+def test_exact_is_not_compared_with_exact_and_converting_is_no_fallback(host, thyme, sampled):
+    found = sampled(host.node("ThymeSagePatch", host.node("ThymeConvRotPatch", thyme.load("wan"))))
+    assert not any("0.000" in line for line in found["Guard"])
+    assert not any("reference" in line or "thyme-" in line for line in found["Fallbacks"])
+
+
 def test_the_node_shows_its_text_and_passes_its_input_on(host, thyme):
     latent = object()
     output = host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(thyme.model("wan"), latent)
@@ -66,7 +113,8 @@ def test_every_backend_either_ran_or_has_a_reason_in_every_run(host, thyme, samp
     others = [line[4:].split(": ")[0].split(", ") for line in first[title] if line.startswith("not ")]
     names = [*ran, *(name for group in others for name in group)]
     assert ran
-    assert sorted(names) == sorted(host.module(f"kernels.{operation}").dispatcher.backends)
+    backends = host.module(f"kernels.{operation}").dispatcher.backends
+    assert sorted(names) == sorted({name.split("-")[0] for name in backends})
 
 
 @pytest.mark.parametrize(("manner", "explained"), [("STREAMED", True), ("WHOLE", False)])

@@ -1,4 +1,4 @@
-"""A block's attention branch and MLP branch, each against the host's own on the same input."""
+"""A block's attention and MLP, each against the host's own on the same input."""
 
 from typing import Any
 
@@ -14,41 +14,43 @@ from .stacks import Stack
 from .workloads import Workload
 
 STACKS = ("kj-sage", "thyme", "thyme-sage")
-BRANCHES = {"h3": {"attention": "attn", "mlp": "mlp"}, "wan": {"attention": "self_attn", "mlp": "ffn"}}
+SUBLAYERS = {"h3": {"attention": "attn", "mlp": "mlp"}, "wan": {"attention": "self_attn", "mlp": "ffn"}}
 LIMITS = {"attention": 0.05, "mlp": 0.025}
 
 
 def compare(bench: Bench, workload: Workload) -> None:
-    branches = BRANCHES[workload.family]
+    sublayers = SUBLAYERS[workload.family]
     calls = _stock_calls(bench, workload)
 
     def row(name: str, stack: Stack) -> Figures:
         errors = {}
 
         def replay(block: Module, _: object, block_kwargs: dict[str, Any]) -> None:
-            for branch, attribute in branches.items():
-                (x, *args), kwargs, expected = calls[branch]
+            for sublayer, attribute in sublayers.items():
+                (x, *args), kwargs, expected = calls[sublayer]
                 if "transformer_options" in kwargs:
                     kwargs = kwargs | {"transformer_options": block_kwargs["transformer_options"]}
                 result = getattr(block, attribute)(x.clone(), *args, **kwargs)
-                errors[branch] = relative_error(sampled_rows(result), expected)
+                errors[sublayer] = relative_error(sampled_rows(result), expected)
 
         bench.sample(workload, watch(bench.patched(workload, stack), replay), steps=1)
-        right = all(errors[branch] <= limit for branch, limit in LIMITS.items()) if name.startswith("thyme") else None
-        return {f"{branch}_error": error for branch, error in errors.items()} | {"right": right}
+        right = (
+            all(errors[sublayer] <= limit for sublayer, limit in LIMITS.items()) if name.startswith("thyme") else None
+        )
+        return {f"{sublayer}_error": error for sublayer, error in errors.items()} | {"right": right}
 
     bench.each_stack(workload.family, STACKS, row)
 
 
 def _stock_calls(bench: Bench, workload: Workload) -> dict[str, tuple[tuple[Any, ...], dict[str, Any], Tensor]]:
-    """Each branch's arguments, and a sample of its result, in the stock model's first block."""
+    """Each sublayer's arguments, and a sample of its result, in the stock model's first block."""
     calls, hooks = {}, []
 
     def attach(block: Module, *_: object) -> None:
-        for branch, attribute in BRANCHES[workload.family].items():
+        for sublayer, attribute in SUBLAYERS[workload.family].items():
 
-            def record(_: Module, args: Any, kwargs: Any, result: Tensor, branch: str = branch) -> None:
-                calls[branch] = args, kwargs, sampled_rows(result)
+            def record(_: Module, args: Any, kwargs: Any, result: Tensor, sublayer: str = sublayer) -> None:
+                calls[sublayer] = args, kwargs, sampled_rows(result)
 
             hooks.append(getattr(block, attribute).register_forward_hook(record, with_kwargs=True))
 

@@ -1,0 +1,97 @@
+"""Holds a watched forward's comparisons on the card, and turns them into errors by segment and head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ROOM = 1 << 20  # floats
+_QUIETEST_HEAD = 0.05  # of its segment's; the error of a head with less output than that cannot matter
+
+
+class Error(NamedTuple):
+    """Relative L2, over one segment's sampled tokens."""
+
+    block: str
+    kind: str
+    segment: str
+    by_head: list[float]  # a linear has one
+
+
+class Kept(NamedTuple):
+    """Of a block whose attention was sparse."""
+
+    counts: Tensor  # as Sparsity has them
+    shares_by_head: bool
+
+    def shares(self) -> list[float]:
+        return list((self.counts[0] / self.counts[1].clamp(min=1)).tolist())
+
+
+@dataclass
+class _Comparison:
+    block: str
+    labels: Sequence[tuple[str, str]]  # each token's kind of finding, and segment
+    parts: list[tuple[int, int]] = field(default_factory=list)  # for each group of heads: its place, and its heads
+
+
+class ErrorSamples:
+    """Its memory is taken beforehand, as the host's allocation recorder lets nothing outlive a forward."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._floats, self._used = device, torch.empty(_ROOM, device=device), 0
+        self.comparisons: list[_Comparison] = []
+        self.kept: dict[str, Kept] = {}
+        self.indices: dict[object, Tensor] = {}  # of sampled tokens, for one forward
+        self.most_bytes = 0
+        self._gauged_block: str | None = None
+
+    def note_memory(self, block: str) -> None:
+        """Asking is slow, and the first block to run speaks for the others."""
+        self._gauged_block = self._gauged_block or block
+        if block == self._gauged_block and self._floats.is_cuda:
+            counters = torch.cuda.memory_stats_as_nested_dict(self.device)  # memory_allocated is slower still
+            self.most_bytes = max(self.most_bytes, counters["allocated_bytes"]["all"]["current"])
+
+    def take(self, *shape: int) -> Tensor | None:
+        """None once a forward has asked for more than any model that is known."""
+        start, self._used = self._used, self._used + torch.Size(shape).numel()
+        return self._floats[start : self._used].view(shape) if self._used <= _ROOM else None
+
+    def add(
+        self, block: str, labels: Sequence[tuple[str, str]], found: Tensor, expected: Tensor, more_heads: bool = False
+    ) -> None:
+        """Of [tokens, heads, width]. `more_heads` continues the last comparison."""
+        place = self._used
+        if (norms := self.take(2, *found.shape[:2])) is not None:
+            for x, norm in zip((found - expected, expected), norms, strict=True):
+                torch.linalg.vector_norm(x, dim=2, dtype=torch.float32, out=norm)
+            if not more_heads:
+                self.comparisons.append(_Comparison(block, labels))
+            self.comparisons[-1].parts.append((place, found.shape[1]))
+
+    def read(self) -> list[Error]:
+        """Waits for the card, and makes room for the next forward."""
+        comparisons, errors = self.comparisons, []
+        squares = self._floats[: self._used].cpu().double().square().numpy()
+        self.comparisons, self._used = [], 0
+        for each in comparisons:
+            tokens = len(each.labels)
+            parts = [squares[at : at + 2 * tokens * heads].reshape(2, tokens, heads) for at, heads in each.parts]
+            both = np.concatenate(parts, 2)
+            for label in dict.fromkeys(each.labels):
+                own = [at for at, found in enumerate(each.labels) if found == label]
+                errors.append(Error(each.block, *label, _relative(both[0, own].sum(0), both[1, own].sum(0), len(own))))
+        return errors
+
+
+def _relative(differences: np.ndarray, sizes: np.ndarray, tokens: int) -> list[float]:
+    """From sums of squares. Zeros have no relative error, and what is not finite stops the run elsewhere."""
+    with np.errstate(all="ignore"):
+        errors = np.sqrt(differences / np.maximum(sizes, _QUIETEST_HEAD**2 * sizes.mean()))
+    # Among thousands of heads, some are unlucky in a segment of very few tokens.
+    allowance = 1 + 0.5 / tokens if tokens < 8 else 1
+    return list(np.nan_to_num(errors / allowance, posinf=0).tolist())
