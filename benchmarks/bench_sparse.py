@@ -26,7 +26,7 @@ from .inputs import gaussian
 from .report import Report, option_parser
 
 SHAPES = {"h3": (56, 37810), "wan-720p": (40, 75600)}
-OUR_PERCENTAGES, KITCHENS_PERCENTAGES = (10, 15, 20, 30, 40), (10, 20, 30)
+OUR_PERCENTAGES, KITCHENS_PERCENTAGES = (10, 15, 25, 30, 40), (10, 20, 30)
 KITCHENS_MODES = {"sol": {}, "sol-extra": {"token_aug": 256}, "sol-regrouped": {"key_order_from": 0}}
 PEER = "sol-20"
 

@@ -1,6 +1,6 @@
 // For each tile of queries and block of keys, an estimate of the error that the block's summary would cause: the root
-// of the summed squares of the queries' weights on it, times its spread.
-// A warp takes a tile, 64 queries at a time, and reads the summaries straight from the cache: once for softmax's
+// of the summed squares of 64 queries' weights on it, times its spread.
+// A warp takes a tile, and reads the summaries straight from the cache: once for softmax's
 // denominators, and once for the weights. A product may take its depth in any order, so a lane loads whole runs.
 #include "mma.cuh"
 #include "sparse_layout.cuh"
@@ -25,9 +25,9 @@ struct Ranker {
   uint4 q[ROWS][RUNS];
   float q_scales[ROWS];
 
-  DEVICE void load_queries(int first) {
+  DEVICE void load_queries(int tile) {
     UNROLL for (int r = 0; r < ROWS; ++r) {
-      const int place = min(first + 8 * r + group, int(a.queries) - 1);
+      const int place = min(tile * int(a.tile) + (8 * r + group) * int(a.tile) / (8 * ROWS), int(a.queries) - 1);
       const i64 index = __ldg(a.order + blockIdx.y * a.queries + place) * a.heads + blockIdx.y;
       q_scales[r] = __ldg(a.q_scales + index);
       UNROLL for (int run = 0; run < RUNS; ++run) q[r][run] = load16(a.q + index * HEAD_DIM + 64 * run + 16 * lane);
@@ -83,33 +83,25 @@ struct Ranker {
 DEVICE float jitter(u32 index) { return 1 + (index * 2654435761u >> 16) * 0x1p-22f; }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS) rank(const RankArgs a) {
-  const int tile = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, size = a.tile;
+  const int tile = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
   if (tile >= a.tiles) return;
   Ranker ranker = {a};
   const i64 row = (blockIdx.y * a.tiles + tile) * ranker.blocks;
-  _Pragma("unroll 1") for (int done = 0; done < size; done += 8 * ROWS) {
-    float log_totals[ROWS];
-    ranker.load_queries(tile * size + done);
-    ranker.log_totals(log_totals);
-    _Pragma("unroll 2") for (int first = 0; first < ranker.blocks; first += 8) {
-      const int block = first + 2 * ranker.lane + ranker.group % 2;
-      const bool writes = ranker.group < 2 && block < ranker.blocks;
-      const float before = writes && done ? a.ranks[row + block] : 0.f;
-      float x[ROWS][2], squares[2] = {};
-      ranker.logits(first, x);
-      UNROLL for (int e = 0; e < 2; ++e) {
-        UNROLL for (int r = 0; r < ROWS; ++r) {
-          const float weight = fast_exp2(x[r][e] - log_totals[r]);
-          squares[e] = fmaf(weight, weight, squares[e]);
-        }
-      }
-      const bool odd = ranker.group % 2;
-      float sum = (odd ? squares[1] : squares[0]) + __shfl_xor_sync(ALL_LANES, odd ? squares[0] : squares[1], 4);
-      sum += __shfl_xor_sync(ALL_LANES, sum, 8);
-      sum += __shfl_xor_sync(ALL_LANES, sum, 16) + before;
-      if (done + 8 * ROWS >= size)
-        sum = (sum * fast_rsqrt(sum + TINY * TINY) + TINY) * (__ldg(&ranker.terms(block).spread) + TINY) * jitter(row + block);
-      if (writes) a.ranks[row + block] = sum;
+  float log_totals[ROWS];
+  ranker.load_queries(tile);
+  ranker.log_totals(log_totals);
+  _Pragma("unroll 2") for (int first = 0; first < ranker.blocks; first += 8) {
+    float x[ROWS][2], squares[2] = {};
+    ranker.logits(first, x);
+    UNROLL for (int i = 0; i < 2 * ROWS; ++i) {
+      const float weight = fast_exp2(x[i / 2][i % 2] - log_totals[i / 2]);
+      squares[i % 2] = fmaf(weight, weight, squares[i % 2]);
     }
+    const int odd = ranker.group % 2, block = first + 2 * ranker.lane + odd;
+    float sum = (odd ? squares[1] : squares[0]) + __shfl_xor_sync(ALL_LANES, odd ? squares[0] : squares[1], 4);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 8);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 16);
+    const float weight = sum * fast_rsqrt(sum + TINY * TINY) + TINY, spread = __ldg(&ranker.terms(block).spread) + TINY;
+    if (ranker.group < 2 && block < ranker.blocks) a.ranks[row + block] = weight * spread * jitter(row + block);
   }
 }

@@ -9,7 +9,7 @@ from ..attention.backend import Sample
 from ..backend import Backend
 from ..tensors import ceil_div
 
-KEEP = 0.25
+KEEP = 0.2
 MORE_QUERIES = "more queries than keys"
 # Queries are grouped, and share their blocks out, within windows that depend on the length alone.
 _LONGEST_WINDOW = 8448

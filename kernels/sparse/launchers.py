@@ -1,21 +1,34 @@
 """Launches the kernels that group tokens, summarise blocks and choose among them; see csrc/sparse_layout.cuh."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
+from ..attention.backend import SAMPLE_TOKENS, Sample
 from ..attention.blocks import BLOCK, Blocks
 from ..jit import Variant, launch, launch_op
 from ..jit.launcher import Field
 from ..tensors import ceil_div, vectorizable
+from .grouped import FEATURES
 
-THREADS = {"split": 512, "summarise": 256, "rank": 64, "route": 128}
+THREADS = {"directions": SAMPLE_TOKENS, "split": 512, "summarise": 256, "rank": 64, "route": 128}
 
 
 @functools.cache
 def variant(name: str, dtype: torch.dtype, dim: int) -> Variant:
-    return Variant.of(name, dtype, THREADS[name], head_dim=dim)
+    return Variant.of(name, dtype, THREADS[name], (60 << 10) * (name == "directions"), head_dim=dim)
+
+
+def directions(sample: Sample, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """As `reference.directions`."""
+    assert sample.q is not None
+    k, q = sample.k[:, :SAMPLE_TOKENS], sample.q[:, :SAMPLE_TOKENS]
+    mean_query = k.new_empty(k.shape[2:], dtype=torch.float32)
+    for_keys, for_queries = (k.new_empty(*x.shape[2:], FEATURES) for x in (k, q))
+    _directions(k, q, scale * math.log2(math.e), mean_query, for_keys, for_queries)
+    return mean_query, for_keys, for_queries
 
 
 def group(features: Tensor, first: int, unit: int, dim: int) -> Tensor:
@@ -62,6 +75,15 @@ def route(
     biases = ranks.new_empty(heads, tiles, summary_blocks * BLOCK, dtype=torch.float16)
     _route(ranks, thresholds, terms, keys, routes, biases, dtype, dim)
     return routes, biases
+
+
+@launch_op("mean_query", "for_keys", "for_queries")
+def _directions(k: Tensor, q: Tensor, scale: float, mean_query: Tensor, for_keys: Tensor, for_queries: Tensor) -> None:
+    fields: list[Field] = []
+    for x in map(vectorizable, (k, q)):
+        fields += x, x.stride(1), x.stride(2), x.shape[1], x.shape[2] // k.shape[2]
+    fields += float(scale), mean_query, for_keys, for_queries
+    launch(variant("directions", k.dtype, k.shape[3]), k.device, (k.shape[2],), fields)
 
 
 @launch_op("orders", "buckets")

@@ -16,12 +16,39 @@ from ..attention.reference import ReferenceKV
 from ..backend import Support
 from ..tensors import ceil_div
 from .backend import MORE_QUERIES, SparseBackend, SparseKV, Sparsity
-from .grouped import GroupedKV, features
+from .grouped import FEATURES, GroupedKV, features
 
-_SAMPLES, _ITERATIONS, _TINY = 512, 5, 1e-15
+_SAMPLES, _ITERATIONS, _RANKING_QUERIES, _TINY = 512, 5, 64, 1e-15
 # A block's weight is more than its summary's, as the exponential is convex: this much for each unit of deviation.
 _JENSEN, _LARGEST_JENSEN = 0.2, 2.0
 _LARGEST_HEADROOM = 12.0  # or one block would take the weight that ranks all the others
+
+
+def directions(sample: Sample, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each key head's mean query, scaled to give logits in base 2, and the directions for keys and for queries.
+
+    Two keys are alike if queries give them like logits, and two queries if they give keys like logits. So a token's
+    features are its logits with FEATURES directions of the other side, which span most of their variance.
+    """
+    assert sample.q is not None
+    k, scale = sample.k[0].transpose(0, 1).float(), scale * math.log2(math.e)
+    group, tokens = sample.q.shape[2] // len(k), torch.arange(sample.q.shape[1], device=k.device)
+    q = sample.q[0].unflatten(1, (-1, group))[tokens, :, tokens % group].transpose(0, 1).float() * scale
+    mean_query = q.mean(1)
+    q, k = q - mean_query[:, None], k - k.mean(1, keepdim=True)
+    for_keys = _iterate(q, k[:, [at * k.shape[1] // FEATURES for at in range(FEATURES)]].mT)
+    for_queries = (_iterate(k, for_keys) * scale).repeat_interleave(group, 0)
+    return mean_query, for_keys.to(sample.k.dtype), for_queries.to(sample.k.dtype)
+
+
+def _iterate(sample: Tensor, probes: Tensor) -> Tensor:
+    """One step of subspace iteration: mixtures of the sample's tokens, along which distance is that of logits."""
+    logits = sample @ probes
+    gram = logits.mT @ logits
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal += diagonal.sum(1, keepdim=True) * 1e-5 + 1e-30
+    factor = torch.linalg.cholesky_ex(gram).L
+    return sample.mT @ torch.linalg.solve_triangular(factor.mT, logits, upper=True, left=False) / sample.shape[1] ** 0.5
 
 
 def group(x: Tensor, first: int, unit: int) -> Tensor:
@@ -68,10 +95,10 @@ def summarise(k: Tensor, v: Tensor, x: Tensor, mean_query: Tensor) -> tuple[Tens
 
 def rank(q: Tensor, keys: Tensor, terms: Tensor, tile: int) -> Tensor:
     """[heads, tiles, blocks], from queries in order that give logits in base 2, as csrc/rank.cu."""
-    q = torch.cat([q, q[:, -1:].expand(-1, -q.shape[1] % tile, -1)], 1)
+    q = torch.cat([q, q[:, -1:].expand(-1, -q.shape[1] % tile, -1)], 1)[:, :: tile // _RANKING_QUERIES]
     bias, headroom, spread = terms[:, None].unbind(3)
     weights = ((q @ keys.mT + bias + headroom) * math.log(2)).softmax(2)
-    ranks = (weights.unflatten(1, (-1, tile)).norm(dim=2) + _TINY) * (spread + _TINY)
+    ranks = (weights.unflatten(1, (-1, _RANKING_QUERIES)).norm(dim=2) + _TINY) * (spread + _TINY)
     places = torch.arange(ranks.numel(), device=q.device).view(ranks.shape)
     return ranks * (1 + (places * 2654435761 % 2**32 >> 16) * 2.0**-22)
 
@@ -81,11 +108,12 @@ class ReferenceSparseKV(GroupedKV):
         self, held: list[Tensor], sample: Sample, sparsity: Sparsity, scale: float, precision: str, tile: int
     ) -> None:
         v, k = held.pop(), held.pop()
-        super().__init__(sample, k.shape[1], sparsity, scale)
-        x = features(k, self.for_keys)
+        super().__init__(k.shape[1], sparsity, scale)
+        mean_query, for_keys, self.for_queries = directions(sample, scale)
+        x = features(k, for_keys)
         order = group(x, self.dense_blocks * BLOCK, BLOCK)
         k, v, x = (in_order(each, order) for each in (k[0].transpose(0, 1), v[0].transpose(0, 1), x))
-        self.summary_keys, values, self.terms = summarise(k, v, x, self.mean_query)
+        self.summary_keys, values, self.terms = summarise(k, v, x, mean_query)
         self.tile, self.kv = tile, ReferenceKV(sample, self.keys, precision)
         self.kv.fill(k.transpose(0, 1)[None], v.transpose(0, 1)[None], 0)
         self.force(self.kv.outlier_keys()[0].unflatten(1, (-1, BLOCK)).any(2))

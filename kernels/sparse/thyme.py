@@ -25,11 +25,12 @@ class ThymeSparseKV(GroupedKV):
         self, held: list[Tensor], sample: Sample, sparsity: Sparsity, scale: float, tile: str, fp8: bool
     ) -> None:
         v, k = held.pop(), held.pop()
-        super().__init__(sample, k.shape[1], sparsity, scale)
+        super().__init__(k.shape[1], sparsity, scale)
+        mean_query, for_keys, self.for_queries = launchers.directions(sample, scale)
+        x = features(k, for_keys)
         self.tile, self.kv = TILES[tile].queries, ThymeKV(sample, 0, tile, fp8)
-        x = features(k, self.for_keys)
         order = launchers.group(x, self.dense_blocks * BLOCK, BLOCK, self.kv.dim)
-        keys, values, self.terms = launchers.summarise(k, v, x, order, self.mean_query)
+        keys, values, self.terms = launchers.summarise(k, v, x, order, mean_query)
         del x
 
         start, statistics = self.blocks * BLOCK, self.kv.blocks.statistics

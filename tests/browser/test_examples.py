@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 from urllib.parse import quote
 
 import av
@@ -14,11 +15,15 @@ SAMPLING = {
     "Wan 2.2 14B text to video with LoRAs": (["video"], ["20 INT8", "20 as a 16-bit side branch"]),
     "Wan 2.2 5B image to video": (["video"], ["20 INT8"]),
     "MiniMax H3 text to video with audio": (["video", "audio"], ["8 INT8"]),
+    "MiniMax H3 with sparse attention": (["video", "audio"], ["Sparse attention: keep 0.2"]),
+    "Wan 2.2 14B with sparse attention": (["video"], ["Sparse attention: keep 0.2"]),
 }
-EXAMPLES = [SAVING, *SAMPLING]
+COMPARING = "Compare Thyme with the stock model"
+EXAMPLES = [SAVING, COMPARING, *SAMPLING]
 IN_WRAPPER = "Wan 2.1 14B in WanVideoWrapper"
 needs_wrapper = pytest.mark.skipif(wrapper.checkout() is None, reason=f"needs {wrapper.VARIABLE}")
 
+SEEDS = itertools.count(100)
 TEXT_BOX = 'widgets?.find((widget) => widget.name === "thyme_text")'
 RUN = """() => new Promise((resolve, reject) => {
     app.api.addEventListener("execution_success", () => resolve(), { once: true });
@@ -142,3 +147,122 @@ def test_a_report_without_passthrough_is_made_anew_for_each_run(page):
     assert cached
     assert report not in cached
     assert "2 fused" in shown_texts(page)[0]
+    assert shown_texts(page)[0].startswith("Old result, from an earlier run.")
+
+
+@pytest.fixture
+def small_wan(page):
+    """The 5B example on `reference`, so that a CPU runs what a card would, with a seed that no other test has."""
+    open_template(page, "Wan 2.2 5B image to video")
+    page.evaluate(
+        """() => {
+        const [[loader], [next]] = ["UNETLoader", "ModelSamplingSD3"].map((type) => app.graph.findNodesByType(type));
+        const selector = LiteGraph.createNode("ThymeBackendSelector");
+        app.graph.add(selector);
+        selector.widgets[0].value = selector.widgets[1].value = "reference";
+        loader.connect(0, selector, 0);
+        selector.connect(0, next, 0);
+    }"""
+    )
+    set_input(page, "KSampler", "seed", next(SEEDS))
+
+
+def set_input(page, kind, name, value):
+    script = "([kind, name, value]) => { app.graph.findNodesByType(kind)[0].widgets.find((w) => w.name === name).value = value }"
+    page.evaluate(script, [kind, name, value])
+
+
+def test_the_report_answers_first_with_its_time_and_plain_names(page, small_wan):
+    page.evaluate(RUN)
+    (text,) = shown_texts(page)
+    assert re.match(
+        r"No speed-up: this is a CPU\. [\d.]+ s a step\.\n\nLast run\n  4 steps in [\d.]+ s, ending at ", text
+    )
+    assert "Wan (wan2.2_ti2v_5B_fp16.safetensors)" in text
+    assert "Block attention\n  2 INT8, fast" in text
+    assert "Fallbacks\n  none" in text
+    assert not re.search(r"WAN22|thyme-mma|error 0\.000", text)
+
+
+def test_it_counts_what_ran_after_the_guards_moves_as_the_console_does(page, base, small_wan):
+    set_input(page, "ThymeSagePatch", "error_budget", 0.001)
+    page.evaluate(RUN)
+    (text,) = shown_texts(page)
+    assert "Block attention\n  2 exact, by the guard" in text
+    log, fallbacks = (base / "server.log").read_text("utf-8", "replace"), text.split("Fallbacks\n")[1].split("\n\n")[0]
+    assert all(f"Thyme: {line.strip()}" in log for line in fallbacks.splitlines())
+    assert "linear runs on reference" not in log
+
+
+def test_copy_puts_the_text_on_the_clipboard(page, small_wan):
+    page.context.grant_permissions(["clipboard-read"])
+    page.evaluate(RUN)
+    (text,) = shown_texts(page)
+    page.get_by_role("button", name="Copy", exact=True).click()
+    assert page.evaluate("navigator.clipboard.readText()") == text
+
+
+def test_after_a_sampler_that_took_no_step_the_text_is_marked_old(page, small_wan):
+    page.evaluate(RUN)
+    set_input(page, "KSampler", "denoise", 0)
+    page.evaluate(RUN)
+    assert shown_texts(page)[0].startswith("Old result")
+
+
+@pytest.mark.parametrize("ending", ["execution_error", "execution_interrupted"])
+def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(page, small_wan, ending):
+    page.evaluate(RUN)
+    if ending == "execution_error":
+        set_input(page, "ThymeConvRotPatch", "keep_exact", "no_such_layer")
+    else:
+        set_input(page, "KSampler", "seed", next(SEEDS))
+        page.evaluate("""app.api.addEventListener("progress", () => app.api.interrupt(), { once: true })""")
+    page.evaluate(
+        "(ending) => new Promise((done) => { app.api.addEventListener(ending, () => done(), { once: true }); app.queuePrompt(0) })",
+        ending,
+    )
+    page.keyboard.press("Escape")
+    assert shown_texts(page)[0].startswith("Old result: the last run failed or was cancelled")
+    set_input(page, "ThymeConvRotPatch", "keep_exact", "")
+    set_input(page, "KSampler", "seed", next(SEEDS))
+    page.evaluate(RUN)
+    assert shown_texts(page)[0].startswith("No speed-up")
+
+
+def test_a_report_inside_a_subgraph_survives_a_tab_switch(page, small_wan):
+    page.evaluate("""() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("ThymeReport"))) }""")
+    page.evaluate("() => { app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }")
+    page.evaluate(RUN)
+    inner = f"""[...app.rootGraph.subgraphs.values()][0].findNodesByType("ThymeReport")[0].{TEXT_BOX}.element.lastChild.value"""
+    before, tab = page.evaluate(inner), page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
+    open_template(page, SAVING)
+    page.locator(".workflow-tab").get_by_text(tab, exact=True).last.click()
+    page.wait_for_function("app.rootGraph.subgraphs.size === 1")
+    page.wait_for_function(f"{inner} !== ''")
+    assert page.evaluate(inner) == before
+    assert before.startswith("No speed-up")
+
+
+def test_sparse_attentions_plot_shows_the_share_kept(page, small_wan):
+    page.evaluate(
+        """() => {
+        const [[sage], [sampler], [report]] = ["ThymeSagePatch", "KSampler", "ThymeReport"].map((type) => app.graph.findNodesByType(type));
+        const sparse = LiteGraph.createNode("ThymeSparsePatch");
+        app.graph.add(sparse);
+        sage.connect(0, sparse, 0);
+        for (const node of [sampler, report]) sparse.connect(0, node, 0);
+    }"""
+    )
+    page.evaluate(RUN)
+    assert "2 INT8, sparse" in shown_texts(page)[0]
+    assert page.locator(".thyme-error-plot circle").count() == 2
+
+
+def test_compare_shows_its_figures_and_both_previews(page):
+    open_template(page, COMPARING)
+    page.evaluate(RUN)
+    (text,) = shown_texts(page)
+    assert re.match(r"[\d.]+ times the baseline's speed on CPU: [\d.]+ s a step against", text)
+    assert all(part in text for part in ("peak VRAM", "(relative L2)", "linear kernels: ", "kernels: none of Thyme's"))
+    page.wait_for_function("document.querySelector('.thyme-preview')?.naturalWidth > 2 * 384")
+    assert page.get_by_role("button", name="Copy", exact=True).is_enabled()

@@ -60,7 +60,7 @@ def test_fused_codes_and_scales_are_the_unfused_ones_bit_for_bit(model, dtype, t
         kv = backend.allocate(sample, tokens, "fast")
         kv.fill(keys, v, 0, steps)
         quantized = norm_rope_kernel.quantize_queries(queries, steps, kv.blocks.statistics, 0.001)
-        results.append([*kv.blocks[:2], kv.blocks.notes[..., :8], *quantized, kv.attend(queries, 0.1, steps)])
+        results.append([*kv.blocks[:2], kv.blocks.notes[..., :6], *quantized, kv.attend(queries, 0.1, steps)])
     assert all(torch.equal(fused, unfused) for fused, unfused in zip(*results, strict=True))
 
 

@@ -35,7 +35,7 @@ def shares(way, q, k, v, **sparsity):
     kept = torch.zeros(2, q.shape[2], device=q.device)
     backend = sparse.dispatcher.backends[way.options["backend"]]
     backend.attend(q, k, v, Sparsity(kept=kept, **sparsity), q.shape[3] ** -0.5, way.options["precision"])
-    return kept[0] / kept[1]
+    return (kept[0] / kept[1]).cpu()
 
 
 def test_concentrated_attention_is_found_wherever_its_keys_lie(way):
@@ -116,7 +116,7 @@ def test_zeros_are_right_and_keep_their_share(way, zero):
     q, k, v = (x * (at not in zero) for at, x in enumerate(way.qkv(2048, heads=4)))
     found, expected = attend_sparse(q, k, v, **way.options), exact_attention(q, k, v)
     assert (found - expected).norm() <= 0.05 * expected.norm()
-    assert shares(way, q, k, v).mean() < 0.35
+    assert shares(way, q, k, v).mean() < 0.3
 
 
 @pytest.mark.parametrize("size", [1e-4, 1e2, 1e4])
@@ -215,9 +215,12 @@ def test_given_one_order_the_kernels_do_the_references_arithmetic(monkeypatch, b
     )
     sample, ours = Sample.of(k, v, q), sparse.dispatcher.backends[backend]
     monkeypatch.setattr(reference, "group", lambda x, first, unit: launchers.group(x, first, unit, dim).long())
+    found = launchers.directions(sample, 0.1)
+    assert all(relative_error(*pair) < 0.01 for pair in zip(found, reference.directions(sample, 0.1), strict=True))
+    monkeypatch.setattr(reference, "directions", launchers.directions)
     kv = ours.prepare([k, v], sample, Sparsity(), 0.1, "accurate")
     twin = reference.ReferenceSparseKV([k, v], sample, Sparsity(), 0.1, "accurate", ours.query_tile)
-    assert relative_error(kv.terms, twin.terms) < 0.001
+    assert relative_error(kv.terms[..., :3], twin.terms) < 0.001
     ranks = []
     for each in (kv, twin):
         monkeypatch.setattr(each, "thresholds", lambda found, run=each.thresholds: run(ranks.append(found) or ranks[0]))

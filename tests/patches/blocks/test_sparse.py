@@ -15,7 +15,7 @@ def calls(host, monkeypatch):
     sparse, found = host.module("kernels.sparse"), []
     grouped = host.module("kernels.sparse.grouped").GroupedKV
     monkeypatch.setattr(sparse, "_is_faster", lambda *_: True)
-    monkeypatch.setattr(grouped, "__init__", lambda *a, run=grouped.__init__: found.append(a[3]) or run(*a))
+    monkeypatch.setattr(grouped, "__init__", lambda *a, run=grouped.__init__: found.append(a[2]) or run(*a))
     return found
 
 
@@ -91,7 +91,7 @@ def test_a_head_over_the_budget_gets_more_and_the_report_shows_it(host, thyme, s
     probe = thyme.sparse(source, start_percent=0, error_budget=1)
     sample("h3", probe)
     (plot,) = (each for each in output(probe).ui["thyme_errors"] if each["kind"] == "sparse attention")
-    assert all(0.2 < block["kept"] < 0.35 for block in plot["blocks"])
+    assert all(0.15 < block["kept"] < 0.3 for block in plot["blocks"])
     model = thyme.sparse(source, start_percent=0, error_budget=0.99 * max(block["error"] for block in plot["blocks"]))
     calls.clear()
     sample("h3", model, steps=2)
