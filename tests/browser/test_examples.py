@@ -12,9 +12,9 @@ from harness.server import PACK_FOLDER
 SAVING = "Convert and save an INT8 checkpoint"
 # The kinds of stream in the saved video, and lines that each report must have.
 SAMPLING = {
-    "Wan 2.2 14B text to video with LoRAs": (["video"], ["20 INT8", "20 as a 16-bit side branch"]),
-    "Wan 2.2 5B image to video": (["video"], ["20 INT8"]),
-    "MiniMax H3 text to video with audio": (["video", "audio"], ["8 INT8"]),
+    "Wan 2.2 14B text to video with LoRAs": (["video"], ["20 with INT8 weights", "20 as a 16-bit side branch"]),
+    "Wan 2.2 5B image to video": (["video"], ["20 with INT8 weights"]),
+    "MiniMax H3 text to video with audio": (["video", "audio"], ["8 with INT8 weights"]),
     "MiniMax H3 with sparse attention": (["video", "audio"], ["Sparse attention: keep 0.2"]),
     "Wan 2.2 14B with sparse attention": (["video"], ["Sparse attention: keep 0.2"]),
 }
@@ -113,7 +113,7 @@ def test_an_example_makes_a_video_and_shows_its_report(page, base, name):
     reports = shown_texts(page)
     assert len(reports) == sum(node["type"] == "ThymeReport" for node in workflow["nodes"])
     assert all(line in report for report in reports for line in ["2 fused", *lines])
-    assert page.locator(".thyme-error-plot rect").count() >= 2 * len(reports)  # a bar for each block's linears
+    assert not any("error 0.000" in report for report in reports)
     assert "2 fused" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
 
 
@@ -168,7 +168,9 @@ def small_wan(page):
 
 
 def set_input(page, kind, name, value):
-    script = "([kind, name, value]) => { app.graph.findNodesByType(kind)[0].widgets.find((w) => w.name === name).value = value }"
+    script = """([kind, name, value]) => {
+        app.graph.findNodesByType(kind)[0].widgets.find((widget) => widget.name === name).value = value;
+    }"""
     page.evaluate(script, [kind, name, value])
 
 
@@ -181,6 +183,7 @@ def test_the_report_answers_first_with_its_time_and_plain_names(page, small_wan)
     assert "Wan (wan2.2_ti2v_5B_fp16.safetensors)" in text
     assert "Block attention\n  2 INT8, fast" in text
     assert "Fallbacks\n  none" in text
+    assert page.locator(".thyme-error-plot rect").count() == 4  # each block's attention, and its linears
     assert not re.search(r"WAN22|thyme-mma|error 0\.000", text)
 
 
@@ -218,7 +221,10 @@ def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(p
         set_input(page, "KSampler", "seed", next(SEEDS))
         page.evaluate("""app.api.addEventListener("progress", () => app.api.interrupt(), { once: true })""")
     page.evaluate(
-        "(ending) => new Promise((done) => { app.api.addEventListener(ending, () => done(), { once: true }); app.queuePrompt(0) })",
+        """(ending) => new Promise((done) => {
+            app.api.addEventListener(ending, () => done(), { once: true });
+            app.queuePrompt(0);
+        })""",
         ending,
     )
     page.keyboard.press("Escape")
@@ -233,7 +239,8 @@ def test_a_report_inside_a_subgraph_survives_a_tab_switch(page, small_wan):
     page.evaluate("""() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("ThymeReport"))) }""")
     page.evaluate("() => { app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }")
     page.evaluate(RUN)
-    inner = f"""[...app.rootGraph.subgraphs.values()][0].findNodesByType("ThymeReport")[0].{TEXT_BOX}.element.lastChild.value"""
+    report = """[...app.rootGraph.subgraphs.values()][0].findNodesByType("ThymeReport")[0]"""
+    inner = f"{report}.{TEXT_BOX}.element.lastChild.value"
     before, tab = page.evaluate(inner), page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
     open_template(page, SAVING)
     page.locator(".workflow-tab").get_by_text(tab, exact=True).last.click()
@@ -246,7 +253,8 @@ def test_a_report_inside_a_subgraph_survives_a_tab_switch(page, small_wan):
 def test_sparse_attentions_plot_shows_the_share_kept(page, small_wan):
     page.evaluate(
         """() => {
-        const [[sage], [sampler], [report]] = ["ThymeSagePatch", "KSampler", "ThymeReport"].map((type) => app.graph.findNodesByType(type));
+        const types = ["ThymeSagePatch", "KSampler", "ThymeReport"];
+        const [[sage], [sampler], [report]] = types.map((type) => app.graph.findNodesByType(type));
         const sparse = LiteGraph.createNode("ThymeSparsePatch");
         app.graph.add(sparse);
         sage.connect(0, sparse, 0);
