@@ -9,7 +9,7 @@ from itertools import product
 
 import torch
 
-from comfy_thyme.kernels import attention, linear, prepare_kv, quantize_weight
+from comfy_thyme.kernels import attend_sparse, attention, linear, prepare_kv, quantize_weight
 from comfy_thyme.kernels.attention import norm_rope_kernel
 from comfy_thyme.kernels.attention.norm_rope import NormRope
 from comfy_thyme.kernels.linear.operands import Int8Weight, Modulation, Residual, Rows
@@ -38,6 +38,7 @@ def attentions(dtype: torch.dtype) -> None:
     for backend, precision, dim in product(BACKENDS, ("fast", "accurate"), (64, 128)):
         q, k, v = (gaussian(1, *size, dim, dtype=dtype) for size in ((200, 2), (1159, 1), (1159, 1)))
         k[:, [7, -1]] *= 100
+        v[:, 300:400] *= 50
         attention.attend(q, k, v, precision=precision, backend=backend)
         kv = prepare_kv(k[:, :33].clone(), v[:, :33].clone(), precision=precision, backend=backend)
         kv.write(k[:, :150].clone(), v[:, :150].clone(), 20)
@@ -53,9 +54,19 @@ def attentions(dtype: torch.dtype) -> None:
         norm_rope_kernel.sage_quantize(x, norm_rope, 128, 128, x[:, 0].clone())
 
 
+def sparse_attentions(dtype: torch.dtype) -> None:
+    for backend, precision, dim in product(BACKENDS[:2], ("fast", "accurate"), (64, 128)):
+        for queries, keys, dense in ((1, 1, 0), (131, 2307, 0), (9001, 9001, 333)):
+            q, k, v = (gaussian(2, *size, dim, dtype=dtype) for size in ((queries, 2), (keys, 1), (keys, 1)))
+            k[:, -1] *= 100
+            v[:, 300:400] *= 50
+            attend_sparse(q, k, v, dense=dense, precision=precision, backend=backend)
+
+
 if __name__ == "__main__":
     for dtype in (torch.bfloat16, torch.float16):
         linears(dtype)
         attentions(dtype)
+        sparse_attentions(dtype)
     torch.cuda.synchronize()
     print("every kernel ran")

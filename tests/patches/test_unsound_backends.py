@@ -40,7 +40,7 @@ def only_candidates(host, monkeypatch):
 
     def choose(backends):
         named = {backend.name: backend for backend in (*backends, dispatcher.backends["exact"])}
-        for name, value in {"backends": named, "_choices": {}, "_earlier": {}}.items():
+        for name, value in {"backends": named, "_choices": {}}.items():
             monkeypatch.setattr(dispatcher, name, value)
 
     return choose
