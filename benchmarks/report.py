@@ -122,7 +122,7 @@ def _cell(value: object) -> str:
 
 
 def _environment() -> dict[str, str]:
-    installed = {(package.name or "").replace("_", "-"): package for package in metadata.distributions()}
+    installed = {(package.name or "").replace("_", "-"): package for package in [*metadata.distributions()][::-1]}
     return {
         "card": torch.cuda.get_device_name() if GPU else "CPU",
         "python": platform.python_version(),

@@ -180,7 +180,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 || TARGET ==
     UNROLL for (int c = 0; c < CHUNKS; ++c) inputs[c] = load16(from + first_channel(c));
   };
   if (LOADS_AHEAD) load(first_head);
-  const Rope rope(a.rope + blockIdx.z * a.rope_batch_stride + token * a.rope_token_stride);
+  const u8* table = a.rope + blockIdx.z * a.rope_batch_stride + token * a.rope_token_stride;
+  const Rope rope(table);
   const float mean_square = HEAD_NORM == ALL_HEADS ? __ldg(a.mean_square + row) : 0.f;
   _Pragma("unroll 1") for (int head = first_head; head < stop_head; ++head) {
     if (TARGET == CORRECT && !*statistic_of(a, head, HAS_OUTLIER_KEYS)) continue;
@@ -190,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 || TARGET ==
     if (LOADS_AHEAD && head + 1 < stop_head) load(head + 1);
     if constexpr (HEAD_NORM == EACH_HEAD) normalise(v, head_mean_square(v), a.eps, a.weight);
     if constexpr (HEAD_NORM == ALL_HEADS) normalise(v, mean_square, a.eps, a.weight + head * HEAD_DIM);
-    rope.turn(v);
+    (TARGET == CORRECT ? Rope(table) : rope).turn(v);  // a correction has no registers to keep it in
 
     const i64 index = row * a.heads + head;
     if constexpr (TARGET == QUERIES) write_query(a, v, head, index, token == wanted);

@@ -119,10 +119,19 @@ def family(name: str) -> str:
     return name.split("-")[0]
 
 
+def telling(causes: dict[str, str]) -> dict[str, list[str]]:
+    """By family, in its kernels' order. Those for other cards explain least, so they count only if all are."""
+    found = {}
+    for name in dict.fromkeys(map(family, causes)):
+        own = [cause for each, cause in causes.items() if family(each) == name]
+        found[name] = [cause for cause in own if not cause.startswith(("it has no kernel", "it needs a"))] or own[:1]
+    return found
+
+
 def explained(causes: dict[str, str], card: Card | None) -> str:
     """Each backend's cause, and any advice for the card. A family's last kernel, its most general, speaks for it."""
     names_by_cause: dict[str, list[str]] = {}
-    for name, cause in {family(name): cause for name, cause in causes.items()}.items():
-        names_by_cause.setdefault(cause, []).append(name)
+    for name, found in telling(causes).items():
+        names_by_cause.setdefault(found[-1], []).append(name)
     listed = "; ".join(f"{' or '.join(names)} ({cause})" for cause, names in names_by_cause.items())
     return f"{listed}. {cure}" if causes and card and (cure := advice(card)) else listed

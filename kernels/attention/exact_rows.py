@@ -36,6 +36,13 @@ class ExactRows:
         return merged.view(self.q.shape).transpose(0, 1)
 
 
+def exact_rows(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Where K and V are at hand."""
+    rows = ExactRows(q, scale)
+    rows.add(k, v)
+    return rows.result()
+
+
 def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The kernel that PyTorch has on every system, called by its own name, as only so does it give the totals."""
     operands = q.repeat(len(k), 1, 1, 1), vectorizable(k), vectorizable(v)

@@ -33,6 +33,8 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
             if part.stop - part.start == len(span.sublayer.source):
                 whole[span.start] = rows
             del rows
+    expected = None if exact is None else exact.result()
+    del exact  # its parts would add to the peak
 
     tilings, found = (projection, waves.of_attention(tile, sequence.heads, kv.dim, kv.length), output), []
     for span in sequence.spans:
@@ -44,7 +46,7 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
             span.sublayer.write(part, Rows(attended), span.weights[OUTPUT], sequence.context)
             del attended  # before the next chunk's is made
     if sequence.sampled is not None:
-        sequence.sample_outputs(torch.cat(found), exact)
+        sequence.sample_outputs(torch.cat(found), expected)
 
 
 def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int) -> PreparedKV:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...kernels.attention.exact_rows import ExactRows
+from ...kernels.attention.exact_rows import exact_rows
 from ...kernels.attention.peer import normed
 from ...kernels.linear.operands import Rows
 from ...kernels.sparse.backend import SparseBackend, Sparsity
@@ -12,9 +12,7 @@ from .sequence import OUTPUT, K, Q, Sequence, Span, V
 
 def attend(sequence: Sequence, backend: SparseBackend, sparsity: Sparsity) -> None:
     scale, held = sequence.head_size**-0.5, _keys_and_values(sequence)
-    exact = None if sequence.sampled_q is None else ExactRows(sequence.sampled_q, scale)
-    if exact is not None:
-        exact.add(held[0][0], held[1][0])
+    expected = None if sequence.sampled_q is None else exact_rows(sequence.sampled_q, held[0][0], held[1][0], scale)
     kv, found = backend.prepare(held, sequence.sample(), sparsity, scale, sequence.context.precision), []
     for window in backend.windows(sequence.spans[-1].in_sequence().stop, sparsity.dense):
         pieces = _pieces(sequence, window)
@@ -27,7 +25,7 @@ def attend(sequence: Sequence, backend: SparseBackend, sparsity: Sparsity) -> No
             span.sublayer.write(part, Rows(rows), span.weights[OUTPUT], sequence.context)
         del attended, rows  # before the next window's are made
     if sequence.sampled is not None:
-        sequence.sample_outputs(torch.cat(found), exact)
+        sequence.sample_outputs(torch.cat(found), expected)
 
 
 def _keys_and_values(sequence: Sequence) -> list[Tensor]:

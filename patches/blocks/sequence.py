@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ...kernels.attention.backend import AttentionBackend, Sample, sample_positions
-from ...kernels.attention.exact_rows import ExactRows
 from ...kernels.attention.norm_rope import NormRope
 from ...kernels.linear.operands import Rows, Weight
 from ..guard.sampler import ErrorSampler, SampledTokens
@@ -81,11 +80,11 @@ class Sequence:
                 queries.append(self.backend.apply_norm_rope(self.project(rows, q), span.q_norm_rope.at(index))[0])
         self.sampled_q = torch.cat(queries) if queries else None
 
-    def sample_outputs(self, attended: Tensor, exact: ExactRows | None) -> None:
+    def sample_outputs(self, attended: Tensor, expected: Tensor | None) -> None:
         """`attended` holds only the sampled tokens."""
         assert self.sampled is not None
         for span in self.spans:
             among, _ = self.sampled.within(span.in_sequence())
             self.sampled.linear(Rows(attended[among]), span.weights[OUTPUT], among=among)
-        if exact is not None:
-            self.sampled.attention(attended.unflatten(1, (self.heads, -1)), exact)
+        if expected is not None:
+            self.sampled.attention(attended.unflatten(1, (self.heads, -1)), expected)

@@ -101,7 +101,6 @@ class Guard:
         """Judges what was sampled since it was last asked. That waits for the card."""
         if not self.watching or (samples := self.samples) is None:
             return False
-        samples.indices.clear()
         kept, samples.kept = samples.kept, {}
         if not (samples.comparisons or kept):
             return False

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...kernels import linear
 from ...kernels.attention.backend import sample_positions
-from ...kernels.attention.exact_rows import ExactRows
+from ...kernels.attention.exact_rows import exact_rows
 from ...kernels.linear.operands import Int8Weight, Rows, Weight
 from ..blocks.layout import Layout
 from ..settings import ATTENTION, LINEARS, SPARSE, Settings
@@ -54,9 +54,8 @@ class ErrorSampler:
             most = max((_SPARSE_TOKENS if sparse else _TOKENS) // kinds[kind], 4)
             runs.append(range(start, stop)[sample_positions(stop - start, most)])
             labels += [(SPARSE if sparse else ATTENTION, kind)] * len(runs[-1])
-        if (index := self.samples.indices.get(key := tuple(runs))) is None:
-            parts = [torch.arange(run.start, run.stop, run.step, device=self.samples.device) for run in runs]
-            index = self.samples.indices[key] = torch.cat(parts)
+        parts = [torch.arange(run.start, run.stop, run.step, device=self.samples.device) for run in runs]
+        index = parts[0] if len(parts) == 1 else torch.cat(parts)
         return SampledTokens(self, [position for run in runs for position in run], labels, index)
 
 
@@ -81,8 +80,8 @@ class SampledTokens:
                 found, expected = (each.multiply(rows, some, None, None)[:, None] for each in (backend, linear.EXACT))
                 sampler.samples.add(sampler.block, [(LINEARS, kind) for _, kind in self.labels[among]], found, expected)
 
-    def attention(self, found: Tensor, exact: ExactRows, more_heads: bool = False) -> None:
-        expected, sparse = exact.result(), sum(kind == SPARSE for kind, _ in self.labels)
+    def attention(self, found: Tensor, expected: Tensor, more_heads: bool = False) -> None:
+        sparse = sum(kind == SPARSE for kind, _ in self.labels)
         if sparse > 1:
             shift = torch.zeros_like(expected)
             shift[-sparse:] = _CENTRING * expected[-sparse:].mean(0)
@@ -93,6 +92,4 @@ class SampledTokens:
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, found: Tensor, more_heads: bool = False
     ) -> None:
         """`q` and `found` hold only the sampled tokens. All are one sequence's."""
-        exact = ExactRows(q, scale)
-        exact.add(k, v)
-        self.attention(found, exact, more_heads)
+        self.attention(found, exact_rows(q, k, v, scale), more_heads)

@@ -39,13 +39,12 @@ class _Comparison:
 
 
 class ErrorSamples:
-    """Its memory is taken beforehand, as the host's allocation recorder lets nothing outlive a forward."""
+    """Its memory is taken beforehand, as the host's allocation recorder lets nothing outlive its block."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._floats, self._used = device, torch.empty(_ROOM, device=device), 0
         self.comparisons: list[_Comparison] = []
         self.kept: dict[str, Kept] = {}
-        self.indices: dict[object, Tensor] = {}  # of sampled tokens, for one forward
         self.most_bytes = 0
         self._gauged_block: str | None = None
 

@@ -13,7 +13,7 @@ from ...kernels.advice import advice
 from ...kernels.attention.backend import STREAMED
 from ...kernels.backend import Backend, Call
 from ...kernels.cards import Card, card_of
-from ...kernels.decision import family
+from ...kernels.decision import family, telling
 from ...kernels.dispatch import Decisions, Dispatcher
 from ...kernels.privacy import without_folders
 from ...kernels.versions import versions
@@ -157,15 +157,12 @@ def _backends(dispatcher: Dispatcher[Any], requested: str, decisions: Decisions)
         )
         for (asked, call), decision in decisions.items()
     )
-    causes: dict[str, list[str]] = {}
-    for name, backend in dispatcher.backends.items():
-        if all(family(name) != family(decision.chosen) for decision in decisions.values()):
-            causes.setdefault(family(name), []).append(_why_not(backend, requested, decisions))
+    ran = {family(decision.chosen) for decision in decisions.values()}
+    causes = {name: _why_not(each, requested, decisions) for name, each in dispatcher.backends.items()}
     others: dict[str, list[str]] = {}
-    for name, found in causes.items():  # those of its kernels that are for other cards explain least
-        others.setdefault(
-            min(found, key=lambda cause: cause.startswith(("it has no kernel", "it needs a"))), []
-        ).append(name)
+    for name, found in telling(causes).items():
+        if name not in ran:
+            others.setdefault(found[0], []).append(name)
     streamed = any(
         decision.speedup and call.size[3:] == (STREAMED,) and dispatcher is attention.dispatcher
         for (_, call), decision in decisions.items()

@@ -73,7 +73,7 @@ def test_a_declined_call_goes_to_exact_with_one_notice(on_card):
     dispatcher, _ = on_card(Card("cuda", "a card", 89))
     for dtype in (torch.float16, torch.bfloat16, torch.float16):
         assert dispatcher.choose("thyme", Call(DEVICE, dtype, 128, (MASK,))).name == "exact"
-    assert notices.recorded() == ["attention runs on exact, not on thyme-mma (it does not support a mask)"]
+    assert notices.recorded() == ["attention runs on exact, not on thyme (it does not support a mask)"]
 
 
 def test_auto_never_picks_the_reference_for_attention():

@@ -108,7 +108,7 @@ def test_a_failure_falls_back_with_its_reason_after_one_try(pretend_card, monkey
         found = quantize_rows(x, activation="gelu_tanh")
         assert all(map(torch.equal, found, ReferenceLinear().quantize(Rows(x, "gelu_tanh"))))
     (message,) = notices.recorded()
-    assert re.search(f"runs on reference, not on thyme-extension.*{reason}", message)
+    assert re.search(f"runs on reference, not on thyme .*{reason}", message)
     assert len(builds) == 1
     assert list((tmp_path / "cache").iterdir()) == []
 

@@ -78,12 +78,21 @@ class LoadedLayers:
     def release(self) -> None:
         """What they hold on the card goes with the last reference to them, or is dynamic VRAM's to evict."""
         self.withdraw()
-        for path, _, name in (key.rpartition(".") for key in self._pinned):
-            comfy.model_management.unpin_memory(getattr(self.layers[path], name))
+        self._unpin()
         for key, backup in self._backup.items():
             path, _, name = key.rpartition(".")
             comfy.utils.set_attr_param(self.layers[path], name, backup.weight)
         del self._attributes[_ATTRIBUTE]
+
+    def __del__(self) -> None:
+        """A dying model unpins only what is in its tree. RAM that is freed while pinned breaks later copies."""
+        if not self.placed:
+            self._unpin()
+
+    def _unpin(self) -> None:
+        while self._pinned:
+            path, _, name = self._pinned.pop().rpartition(".")
+            comfy.model_management.unpin_memory(getattr(self.layers[path], name))
 
     def _swap(self, modules: dict[str, Module]) -> None:
         for path, module in modules.items():

@@ -16,6 +16,7 @@ from comfy.patcher_extension import CallbacksMP
 
 from ....kernels.notices import notice
 from ...settings import KEY, NETWORK, Linears, Module, Patcher, settings_of
+from ...weights.convert import Converted
 from ...weights.lora import WeightPatches, patches_on
 from ..foreign import Inspector
 from . import convert
@@ -35,6 +36,11 @@ def extend(model: Patcher) -> None:
 @functools.cache
 def _extended(patcher: type) -> type:
     return type(patcher.__name__, (Int8Loading, patcher), {})
+
+
+def _saved(source: Module, weight: Converted) -> int:
+    bias = 0 if source.bias is None else source.bias.nbytes
+    return module_size(source) - bias - weight.codes.nbytes - weight.scales.nbytes
 
 
 class Int8Loading(ModelPatcher):
@@ -64,8 +70,7 @@ class Int8Loading(ModelPatcher):
                     else:
                         slots[path] = Slot(comfy.utils.get_attr(self.model, path.rpartition(".")[0]), source)
             weights = convert.convert(self, {path: slot.source for path, slot in slots.items()})
-            saved = sum(module_size(slots[path].source) - each.codes.nbytes for path, each in weights.items())
-            self.size = module_size(self.model) - saved + sum(8 * len(each.codes) for each in weights.values())
+            self.size = module_size(self.model) - sum(_saved(slots[path].source, weights[path]) for path in slots)
         self.mapped = frozenset(f"{path}.weight" for path, each in weights.items() if each.mapped)
         self.remarks = tuple({each.mapped: None for each in weights.values() if each.mapped})
         return slots

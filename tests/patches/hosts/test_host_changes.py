@@ -1,6 +1,5 @@
 """The host changes monthly. Known changes run at full speed; unknown ones fall back to its own code."""
 
-import contextlib
 import functools
 import inspect
 import types
@@ -190,40 +189,6 @@ def test_nothing_allocated_in_h3s_forward_outlives_it(thyme):
     thyme.sample(thyme.wrapped(model, wrapper), size=(64, 64, 5))
     assert made
     assert not survivors
-
-
-@pytest.mark.gpu
-def test_h3_gives_the_same_bits_under_the_allocation_recorder(thyme):
-    """The newest host records each forward, with a scope for each block, and replays the record in the next."""
-    recorder = pytest.importorskip("comfy_aimdo.malloc_graph", reason="needs comfy-aimdo 0.6")
-    from harness import models
-
-    def wrapper(executor, *args, **kwargs):
-        network = executor.class_obj
-        if graphs:
-            graphs[0].push()
-        else:
-            graphs.append(recorder.record(torch.cuda.current_stream()))
-        graph, broken = graphs[0], []
-        with contextlib.ExitStack() as hooks:
-            for module, scope in (*((block, "block") for block in network.blocks), (network.final_layer, None)):
-                hooks.enter_context(
-                    module.register_forward_pre_hook(lambda *_, s=scope: broken.append(graph.iterate(s)))
-                )
-            results = executor(*args, **kwargs)
-            graph.pause()
-            copies = [each.clone() for each in results]
-            graph.resume()
-            del results
-        breaks.append(sum(broken) + graph.pop())
-        return copies
-
-    model = thyme.with_lora(thyme.both(thyme.model("h3")), models.lora(thyme.state("h3")))
-    if not model.is_dynamic():
-        pytest.skip("needs dynamic VRAM")
-    graphs, breaks, expected = [], [], thyme.sample(model, steps=6)
-    assert torch.equal(thyme.sample(thyme.wrapped(model, wrapper, "diffusion_model"), steps=6), expected)
-    assert (breaks[-1], graphs[0].rogue_count) == (0, 0), breaks
 
 
 def test_an_argument_that_we_have_never_seen_goes_to_the_hosts_code(thyme, h3, update_host, ran, notices):

@@ -1,5 +1,6 @@
 """Conversion and offloading."""
 
+import gc
 import weakref
 
 import psutil
@@ -84,6 +85,19 @@ def test_conversion_ignores_a_lora_that_the_host_has_merged_into_the_source(thym
     with_lora = thyme.with_lora(model, models.lora(thyme.state("wan")))
     thyme.sample(with_lora)
     assert torch.equal(thyme.sample(thyme.both(model)), expected)
+
+
+@pytest.mark.gpu
+def test_a_dropped_model_leaves_no_ram_pinned(thyme):
+    import comfy.model_management
+
+    pinned = comfy.model_management.PINNED_MEMORY
+    before, model = set(pinned), thyme.offloaded(thyme.both(thyme.load("wan")), "classic")
+    thyme.sample(model)
+    assert len(pinned.keys() - before) >= 20
+    del model
+    gc.collect()
+    assert pinned.keys() <= before
 
 
 def test_the_host_counts_converted_weights_at_one_byte(thyme):
