@@ -47,11 +47,12 @@ def methods() -> dict[str, Method]:
 
 def _sol(q: Tensor, k: Tensor, v: Tensor, **options: float) -> Tensor:
     dim = q.shape[3]
-    if not GPU:  # its PyTorch form holds every score
-        heads = zip(*(x.split(1, 2) for x in (q, k, v)), strict=True)
-        return torch.cat([comfy_kitchen.sol_attn(*head, **options) for head in heads], 2)
-    padded = (x if dim == 128 else F.pad(x, (0, 128 - dim)) for x in (q, k, v))
-    return comfy_kitchen.sol_attn(*padded, scale=dim**-0.5, **options)[..., :dim]
+    padded = [x if dim == 128 else F.pad(x, (0, 128 - dim)) for x in (q, k, v)]
+    sol = partial(comfy_kitchen.sol_attn, scale=dim**-0.5, **options)
+    if GPU:
+        return sol(*padded)[..., :dim]
+    heads = zip(*(x.split(1, 2) for x in padded), strict=True)  # its PyTorch form holds every score
+    return torch.cat([sol(*head)[..., :dim] for head in heads], 2)
 
 
 def times(report: Report, heads: int, tokens: int) -> None:

@@ -1,6 +1,7 @@
 """Runs every kernel once on awkward sizes, for a checker to watch.
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m benchmarks.sanitize
+    export PYTORCH_CUDA_ALLOC_CONF=backend:native PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    compute-sanitizer --tool memcheck --target-processes application-only python -m benchmarks.sanitize
 
 Without torch's cache each tensor is an allocation of its own, so a step past its end is seen.
 """

@@ -87,4 +87,4 @@ def test_a_broken_sageattention_costs_only_itself(host, thyme, monkeypatch, fold
     model.set_model_compute_dtype(torch.bfloat16)
     patched = host.node("ThymeSagePatch", model)
     assert relative_error(thyme.sample(patched), thyme.sample(model)) < 0.01
-    assert re.search(f"not sage-hip: .*{told}", host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(patched)[1])
+    assert re.search(f"not sage: .*{told}", host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(patched)[1])
