@@ -167,6 +167,7 @@ def _boot(path: Path, base_directory: Path) -> ModuleType:
 
     comfy.utils.PROGRESS_BAR_ENABLED = False
     if dynamic and comfy_aimdo.control.init_devices([(0, 0)]):
+        comfy_aimdo.control.set_log_info()  # or it calls into Python at each allocation
         comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
         comfy.memory_management.aimdo_enabled = True
     return nodes

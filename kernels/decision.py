@@ -129,9 +129,9 @@ def telling(causes: dict[str, str]) -> dict[str, list[str]]:
 
 
 def explained(causes: dict[str, str], card: Card | None) -> str:
-    """Each backend's cause, and any advice for the card. A family's last kernel, its most general, speaks for it."""
+    """Each backend's causes, and any advice for the card."""
     names_by_cause: dict[str, list[str]] = {}
     for name, found in telling(causes).items():
-        names_by_cause.setdefault(found[-1], []).append(name)
+        names_by_cause.setdefault("; ".join(dict.fromkeys(found)), []).append(name)
     listed = "; ".join(f"{' or '.join(names)} ({cause})" for cause, names in names_by_cause.items())
     return f"{listed}. {cure}" if causes and card and (cure := advice(card)) else listed

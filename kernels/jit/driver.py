@@ -3,16 +3,12 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from types import TracebackType
 
 import torch
-from torch import Tensor
 
 from .errors import KernelError
-
-Launch = Callable[[], None]  # launches on torch's current stream
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _TENSOR_MAP_BYTES = 128
@@ -92,11 +88,9 @@ class Function:
             _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
-    def prepare(self, grid: tuple[int, ...], threads: int, shared_bytes: int, *parameters: bytes) -> Launch:
+    def launch(self, shape: tuple[int, ...], *parameters: bytes) -> None:
+        """On torch's current stream. `shape` is the grid, the block and its shared bytes."""
         pointers = (c_char_p * len(parameters))(*parameters)
-        return functools.partial(self._launch, (*(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes), pointers)
-
-    def _launch(self, shape: tuple[int, ...], pointers: object) -> None:
         # What Inductor and Triton call; torch.cuda.current_stream takes as long as the launch.
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device_index))
         if self._context.is_current():
@@ -106,21 +100,9 @@ class Function:
                 _call("cuLaunchKernel", self._handle, *shape, stream, pointers, None)
 
 
-def tensor_map(matrix: Tensor, box_rows: int) -> bytes:
-    """A TMA descriptor that reads the matrix as bytes, in swizzled boxes 128 bytes wide, with zeros past its edges."""
-    size = matrix.element_size()
-    return _tensor_map(
-        matrix.device.index,
-        matrix.data_ptr(),
-        matrix.shape[0],
-        matrix.shape[1] * size,
-        matrix.stride(0) * size,
-        box_rows,
-    )
-
-
 @functools.lru_cache(maxsize=4096)
-def _tensor_map(device_index: int, address: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
+def tensor_map(address: int, device_index: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
+    """A TMA descriptor that reads a matrix as bytes, in swizzled boxes 128 bytes wide, with zeros past its edges."""
     buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_BYTES
     geometry = (

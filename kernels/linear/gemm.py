@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..cards import card_of
 from ..jit import Variant, launch, launch_op
-from ..jit.driver import tensor_map
-from ..jit.launcher import Field
+from ..jit.launcher import Field, TensorMap
 from ..tensors import ceil_div, vectorizable
 
 
@@ -66,7 +65,7 @@ def gemm(
     fields += [*_strided(gate), None if gate_index is None else gate_index.contiguous(), *_strided(target)]
     kernel = variant(tile, out.dtype, low_a is not None, residual is not None, gate is not None)
     if tile == HOPPER:
-        maps = [tensor_map(matrix, _BOX_ROWS) for matrix in (a, b, low_a, low_b) if matrix is not None]
+        maps = [TensorMap(matrix, _BOX_ROWS) for matrix in (a, b, low_a, low_b) if matrix is not None]
         tiles = ceil_div(rows, _CLUSTER_TILE) * ceil_div(columns, _CLUSTER_TILE)
         clusters = min(tiles, card_of(out.device).multiprocessors // 2)
         launch(kernel, out.device, (2 * clusters,), fields, *maps[:2], *maps[-2:])

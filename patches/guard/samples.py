@@ -37,6 +37,11 @@ class _Comparison:
     labels: Sequence[tuple[str, str]]  # each token's kind of finding, and segment
     parts: list[tuple[int, int]] = field(default_factory=list)  # for each group of heads: its place, and its heads
 
+    def within(self, floats: np.ndarray) -> np.ndarray:
+        """[2, tokens, heads]: of the differences, and of what was expected."""
+        size = 2 * len(self.labels)
+        return np.concatenate([floats[at : at + size * heads].reshape(2, -1, heads) for at, heads in self.parts], 2)
+
 
 class ErrorSamples:
     """Its memory is taken beforehand, as the host's allocation recorder lets nothing outlive its block."""
@@ -74,23 +79,26 @@ class ErrorSamples:
 
     def read(self) -> list[Error]:
         """Waits for the card, and makes room for the next forward."""
-        comparisons, errors = self.comparisons, []
         squares = self._floats[: self._used].cpu().double().square().numpy()
-        self.comparisons, self._used = [], 0
+        comparisons, self.comparisons, self._used = self.comparisons, [], 0
+        alike: dict[object, list[_Comparison]] = {}  # taken together, as the card idles meanwhile
         for each in comparisons:
-            tokens = len(each.labels)
-            parts = [squares[at : at + 2 * tokens * heads].reshape(2, tokens, heads) for at, heads in each.parts]
-            both = np.concatenate(parts, 2)
-            for label in dict.fromkeys(each.labels):
-                own = [at for at, found in enumerate(each.labels) if found == label]
-                errors.append(Error(each.block, *label, _relative(both[0, own].sum(0), both[1, own].sum(0), len(own))))
-        return errors
+            alike.setdefault((*each.labels, *(heads for _, heads in each.parts)), []).append(each)
+        errors: dict[str, list[Error]] = {each.block: [] for each in comparisons}
+        for group in alike.values():
+            labels, both = group[0].labels, np.stack([each.within(squares) for each in group])
+            for label in dict.fromkeys(labels):
+                own = [at for at, found in enumerate(labels) if found == label]
+                relative = _relative(*both[:, :, own].sum(2).swapaxes(0, 1), tokens=len(own))
+                for each, by_head in zip(group, relative, strict=True):
+                    errors[each.block].append(Error(each.block, *label, by_head))
+        return [error for own_errors in errors.values() for error in own_errors]
 
 
-def _relative(differences: np.ndarray, sizes: np.ndarray, tokens: int) -> list[float]:
-    """From sums of squares. Zeros have no relative error, and what is not finite stops the run elsewhere."""
+def _relative(differences: np.ndarray, sizes: np.ndarray, *, tokens: int) -> list[list[float]]:
+    """From sums of squares by head. Zeros have no relative error, and what is not finite stops the run elsewhere."""
     with np.errstate(all="ignore"):
-        errors = np.sqrt(differences / np.maximum(sizes, _QUIETEST_HEAD**2 * sizes.mean()))
+        errors = np.sqrt(differences / np.maximum(sizes, _QUIETEST_HEAD**2 * sizes.mean(1, keepdims=True)))
     # Among thousands of heads, some are unlucky in a segment of very few tokens.
     allowance = 1 + 0.5 / tokens if tokens < 8 else 1
     return list(np.nan_to_num(errors / allowance, posinf=0).tolist())

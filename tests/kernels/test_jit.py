@@ -1,4 +1,5 @@
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from comfy_thyme.kernels import jit, notices
 from comfy_thyme.kernels.attention.norm_rope_kernel import mean_square_variant
@@ -122,18 +125,40 @@ def test_a_launch_takes_the_context_and_the_stream_of_its_own_device(cache, monk
     assert (launches, stack) == ([(101, None), (101, 201)], [100])
 
 
-def test_a_launcher_runs_again_only_for_new_addresses_shapes_or_copies(monkeypatch):
-    worked_out, launched = [], []
-    function = SimpleNamespace(prepare=lambda grid, *_: lambda: launched.append(grid))
-    monkeypatch.setattr(jit.launcher, "load", lambda *_: function)
+@pytest.fixture
+def launched(monkeypatch):
+    """What reaches the driver, with a tensor map's description in place of its bytes."""
+    found = []
+    monkeypatch.setattr(jit.launcher, "load", lambda variant, _: SimpleNamespace(launch=lambda *a: found.append(a)))
+    monkeypatch.setattr(jit.driver, "tensor_map", lambda *description: description)
+    return found
+
+
+def test_a_launcher_runs_again_only_for_new_shapes_or_copies(launched):
+    worked_out = []
 
     @jit.replay.replayed
     def launcher(x):
         worked_out.append(x.shape)
-        jit.launch(quantize.variant(torch.float16), x.device, x.shape, [x.contiguous()])
+        jit.launch(quantize.variant(torch.float16), x.device, x.shape, [x.contiguous()[-1]])
 
-    x = torch.zeros(2, 3)
-    for each in (x, x, x[:1], x, x.T, x.T):
+    x, y = torch.zeros(2, 2, 4)
+    for each in (x, y, x[:1], x, x.T, x.T):
         launcher(each)
-    assert launched == [(2, 3), (2, 3), (1, 3), (2, 3), (3, 2), (3, 2)]
-    assert worked_out == [(2, 3), (1, 3), (3, 2), (3, 2)]
+    assert [shape[:2] for shape, _ in launched] == [(2, 4), (2, 4), (1, 4), (2, 4), (4, 2), (4, 2)]
+    assert [struct.unpack("q", fields)[0] for _, fields in launched[:2]] == [x[1].data_ptr(), y[1].data_ptr()]
+    assert worked_out == [(2, 4), (1, 4), (4, 2), (4, 2)]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(calls=st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=3), min_size=2, max_size=6))
+def test_a_replay_launches_what_the_launcher_would_however_the_arguments_alias(launched, calls):
+    def launcher(a, b, c):
+        fields = a, 7, b[1], None, 0.5, c, c.stride(0)
+        jit.launch(quantize.variant(torch.float16), a.device, (1,), fields, jit.launcher.TensorMap(b, 128))
+
+    replayed, pool = jit.replay.replayed(launcher), [*torch.zeros(2, 2, 4), torch.zeros(2, 4), torch.zeros(2, 4)]
+    for call in calls:
+        for each in (launcher, replayed):
+            each(*(pool[at] for at in call))
+        assert launched[-1] == launched[-2]

@@ -166,7 +166,7 @@ def test_the_public_call_is_repeated_only_where_padding_matters(pretend, keys, c
 
 def test_version_1_is_never_launched_on_sm120(pretend):
     calls = pretend("triton", nvidia(120))
-    with pytest.raises(BackendUnavailableError, match=r"version 1.*no kernel for an sm120"):
+    with pytest.raises(BackendUnavailableError, match=r"version 1.*runs on more cards"):
         attend(*inputs(), backend="sage")
     assert calls == []
 

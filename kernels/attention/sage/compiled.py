@@ -28,7 +28,7 @@ class SageAttention(PeerAttention):
             return cause
         try:
             if not installed.has_compiled_kernels():
-                return "the installed SageAttention is version 1; version 2 is faster"
+                return "the installed SageAttention is version 1; version 2 is faster, and runs on more cards"
             usable_loop(card.arch)
         except KernelError as error:
             return str(error)
