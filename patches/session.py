@@ -106,7 +106,7 @@ class Session(contextlib.ExitStack):
         config.blocks_patched_by()
         for choice in self.plan.choices:
             choice.patched_by()
-            choice.hidden = hidden
+            choice.hidden = hidden if choice.replacement.bypassed() else None
 
     def end_step(self, results: Iterable[object], repeat: Callable[[], object]) -> None:
         with self.journal.open():

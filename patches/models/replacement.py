@@ -7,6 +7,7 @@ the block, then attention and the MLP, then single linears.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...kernels.linear.operands import Rows
@@ -101,7 +102,13 @@ class Relay(Replacement):
         return self.source(x, **call)
 
 
-class CalledMlp(Replacement):
+class MlpReplacement(Replacement):
+    @torch.compiler.disable  # the host hands an INT8 weight to a function of kitchen's that cannot be traced
+    def host(self, *args: Any, **kwargs: Any) -> Any:
+        return super().host(*args, **kwargs)
+
+
+class CalledMlp(MlpReplacement):
     """The host's MLP reads an INT8 layer's weight without calling it, and would skip a patch that the source ran."""
 
     def __init__(self, mlp: Mlp) -> None:
@@ -117,7 +124,7 @@ class CalledMlp(Replacement):
         return self.down(Rows(wide.flatten(0, -2), self.activation).dense().unflatten(0, wide.shape[:-1]))
 
 
-class MlpForward(Replacement):
+class MlpForward(MlpReplacement):
     level, reads_weights, reimplements = MLP, True, True
 
     def __init__(self, mlp: Mlp) -> None:

@@ -206,6 +206,24 @@ def test_under_torch_compile_a_pack_inside_the_forward_keeps_its_effect(thyme, n
     assert "torch.compile hides whether test_foreign_code.py patches it" in notices()
 
 
+def test_under_torch_compile_the_hosts_mlp_on_int8_layers_is_not_traced(thyme):
+    """On a GPU, tracing it fails inside comfy-kitchen. The hook is on the loader's layer, and must still be called."""
+    from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+    source, traced = thyme.host.load("untraced", thyme.weights("wan", layers=1)), []
+    block = source.model.diffusion_model.blocks[0]
+    for layer in (block.self_attn.o, block.ffn[0]):
+        layer.register_forward_hook(lambda *_: traced.append(torch.compiler.is_compiling()))
+    with torch.inference_mode():
+        hidden = thyme.wrapped(thyme.unguarded(source), lambda executor, *a, **k: executor(*a, **k), "diffusion_model")
+        compiled = TorchCompileModel.execute(hidden, "eager")[0]
+    try:
+        thyme.sample(compiled, **SMALL)
+    finally:
+        torch.compiler.reset()
+    assert traced == [True, False]
+
+
 def test_a_pack_is_named_by_its_folder(host):
     scope = {}
     exec(compile("def patch(): pass", "/ComfyUI/custom_nodes/Some Pack/nodes/wan.py", "exec"), scope)  # noqa: S102
