@@ -101,6 +101,30 @@ def test_a_head_over_the_budget_gets_more_and_the_report_shows_it(host, thyme, s
     assert "of the key blocks" in output(model)[1]
 
 
+@pytest.mark.parametrize("family", SIZES)
+def test_the_hosts_sparse_node_keeps_its_attention_and_its_dense_calls(host, thyme, sample, output, calls, ran, family):
+    """A stand-in for the newest host's node: an override from that file, which passes on what it wants dense."""
+
+    def override(dense, *args, **kwargs):
+        seen.append(None)
+        return dense(*args, **kwargs) * (1 if len(seen) % 2 else -3)
+
+    override.__code__ = override.__code__.replace(co_filename=str(host.path / "comfy_extras/nodes_sparse_attention.py"))
+    seen, theirs = [], thyme.model(family).clone()
+    theirs.model_options["transformer_options"]["optimized_attention_override"] = override
+    expected, model = sample(family, theirs), thyme.sparse(thyme.unguarded(theirs), start_percent=0, error_budget=0)
+    seen.clear()
+    assert (
+        relative_error(sample(family, model), expected)
+        < 0.02
+        < relative_error(sample(family, thyme.model(family)), expected)
+    )
+    assert not calls
+    sample(family, model)
+    assert ran["mlp"] == 2
+    assert "the attention of nodes_sparse_attention.py" in output(model)[1]
+
+
 def test_exact_attention_is_not_made_sparse(thyme, sample, calls, notices):
     sample("wan", thyme.sparse(thyme.model("wan"), "exact", start_percent=0))
     assert not calls

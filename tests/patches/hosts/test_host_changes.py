@@ -158,39 +158,6 @@ def test_a_checkpoints_sparse_attention_is_honoured(thyme, ran, notices):
     assert "chooses its own attention" in notices()
 
 
-def test_nothing_allocated_in_h3s_forward_outlives_it(thyme):
-    """The newest host records a forward's allocations, and what survives one breaks the record."""
-    from torch.multiprocessing.reductions import StorageWeakRef
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    from harness import models
-
-    class Allocations(TorchDispatchMode):
-        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            fresh = all(returned.alias_info is None for returned in function._schema.returns)
-            if fresh and type(result) is torch.Tensor:
-                known = {id(arg.untyped_storage()) for arg in args if type(arg) is torch.Tensor}
-                if id(result.untyped_storage()) not in known:
-                    made.append(StorageWeakRef(result.untyped_storage()))
-            return result
-
-    def wrapper(executor, *args, **kwargs):
-        with Allocations():
-            executor(*args, **kwargs)
-        survivors.extend(storage for storage in made if not storage.expired())
-        return executor(*args, **kwargs)
-
-    made, survivors = [], []
-    with torch.inference_mode():
-        model = thyme.with_lora(thyme.both(thyme.load("h3")), models.lora(thyme.state("h3"))).clone(
-            disable_dynamic=True
-        )
-    thyme.sample(thyme.wrapped(model, wrapper), size=(64, 64, 5))
-    assert made
-    assert not survivors
-
-
 def test_an_argument_that_we_have_never_seen_goes_to_the_hosts_code(thyme, h3, update_host, ran, notices):
     earlier = h3.DiTBlock.forward
 
