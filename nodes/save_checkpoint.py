@@ -2,7 +2,8 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..patches.weights.checkpoint import save_int8
+from ..patches.weights import saved_files
+from ..patches.weights.save_name import DEFAULT, FOLDER
 
 
 class ThymeSaveCheckpoint(io.ComfyNode):
@@ -23,14 +24,18 @@ class ThymeSaveCheckpoint(io.ComfyNode):
                 ),
                 io.String.Input(
                     "filename_prefix",
-                    default="diffusion_models/int8_convrot",
-                    tooltip="Where to save, inside the output folder. A number is added, so nothing is overwritten. "
-                    "Load Diffusion Model lists what is saved under diffusion_models/.",
+                    default=f"{FOLDER}/{DEFAULT}",
+                    tooltip="The file's name, in output/diffusion_models. The default is named after the source. "
+                    "A number is added, so nothing is overwritten.",
                 ),
             ],
             is_output_node=True,
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return saved_files.losses()
+
+    @classmethod
     def execute(cls, model: Any, filename_prefix: str) -> io.NodeOutput:
-        return io.NodeOutput(ui=ui.PreviewText(save_int8(model, filename_prefix)))
+        return io.NodeOutput(ui=ui.PreviewText(saved_files.save(model, filename_prefix)))

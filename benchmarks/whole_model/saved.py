@@ -19,7 +19,7 @@ def compare(bench: Bench, workload: Workload) -> None:
 
     started = time.perf_counter()
     host.nodes.NODE_CLASS_MAPPINGS["ThymeSaveCheckpoint"].execute(source, "benchmark/saved")
-    path = max((host.base_directory / "output" / "benchmark").iterdir())
+    path = max((host.base_directory / "output" / "diffusion_models" / "benchmark").iterdir())
     bench.report.add("save", seconds=time.perf_counter() - started, file_mib=path.stat().st_size >> 20)
     saved = comfy.sd.load_diffusion_model(str(path))
 

@@ -1,7 +1,7 @@
 """Finds where a NaN or an Inf began. The failed step is run again and watched, so a healthy one pays for no checks."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from ..settings import Module
 
+SourceOf = Callable[[Module], Module | None]  # the layer that an INT8 one was converted from
+
 _UPSTREAM = "Check the latent, the prompt's encoder, and other packs' patches."
+_RECEIVED = "{} is the first block that has it, and received it, so no kernel of Thyme's made it. " + _UPSTREAM
 
 
 class NotFiniteError(RuntimeError):
@@ -19,23 +22,36 @@ class NotFiniteError(RuntimeError):
 
 def is_finite(x: object) -> bool:
     """Anything but a floating-point tensor counts as finite."""
-    if not isinstance(x, Tensor) or not x.is_floating_point():
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.is_meta:
         return True
     wide = x if x.itemsize > 1 else x.bfloat16()  # FP8 has no arithmetic
     return (wide - wide).sum().item() == 0  # isfinite and all would be two more sets of kernels for a card to load
 
 
-def stop(blocks: dict[str, Module], dtype: torch.dtype, compiled: bool, step: Callable[[], object]) -> None:
+def stop(
+    blocks: dict[str, Module],
+    dtype: torch.dtype,
+    compiled: bool,
+    step: Callable[[], object],
+    network: Module = None,
+    source_of: SourceOf = lambda _: None,
+) -> None:
     """Raises NotFiniteError, which says where `step` goes wrong."""
     names = {block: name for name, block in blocks.items()}
     received: dict[Module, bool] = {}
+
+    def around_the_blocks() -> str | None:
+        return None if network is None else _in_weights(network.named_modules(memo=set(names)), source_of)
 
     def before(block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         received[block] = not all(map(is_finite, (*args, *kwargs.values())))
 
     def after(block: Module, _: object, result: Any) -> None:
         if not all(map(is_finite, result if isinstance(result, tuple) else (result,))):
-            raise NotFiniteError(_origin(dtype, block, names[block], received[block]))
+            name = names[block]
+            if received[block]:
+                raise NotFiniteError(around_the_blocks() or _RECEIVED.format(name))
+            raise NotFiniteError(_in_weights(block.named_modules(prefix=name), source_of) or _made_in(name, dtype))
 
     with contextlib.ExitStack() as watching:
         if compiled:
@@ -48,20 +64,34 @@ def stop(blocks: dict[str, Module], dtype: torch.dtype, compiled: bool, step: Ca
         except NotFiniteError:
             raise
         except RuntimeError as error:  # a model with a cache may not be able to repeat a step
-            raise NotFiniteError("The step could not be repeated to find the block.") from error
-    raise NotFiniteError(f"No block that Thyme knows gave one when the step was repeated. {_UPSTREAM}")
+            raise NotFiniteError(around_the_blocks() or "The step could not be repeated to find the block.") from error
+    raise NotFiniteError(
+        around_the_blocks() or f"No block that Thyme knows gave one when the step was repeated. {_UPSTREAM}"
+    )
 
 
-def _origin(dtype: torch.dtype, block: Module, name: str, received: bool) -> str:
-    if received:
-        return f"{name} is the first block that has it, and received it, so no kernel of Thyme's made it. {_UPSTREAM}"
-    for key, value in block.state_dict().items():
-        if not (key.endswith(".codes") or is_finite(value)):  # WanVideoWrapper carries our codes as floats
-            return f"It is in the checkpoint's own {name}.{key}. Download the file again."
-    for function in (function for part in block.modules() for function in getattr(part, "weight_function", ())):
-        branch = getattr(function, "side_branch", None)
-        if branch and not (is_finite(branch.up) and is_finite(branch.down.scales)):
-            return f"It is in a LoRA on {function.key}. Remove LoRAs one at a time."
+def _in_weights(parts: Iterable[tuple[str, Module]], source_of: SourceOf) -> str | None:
+    for name, part in parts:
+        if key := _damaged_key(part):
+            source = source_of(part)  # a converted layer's own keys are not the file's
+            key = f"{name}.{key if source is None else _damaged_key(source) or 'weight'}"
+            key = key.replace("_orig_mod.", "").lstrip(".")
+            return f"It is in the checkpoint's own {key}, or in a LoRA merged into that. Download the file again."
+        for function in getattr(part, "weight_function", ()):
+            branch = getattr(function, "side_branch", None)
+            if branch and not (is_finite(branch.up) and is_finite(branch.down.scales)):
+                return f"It is in a LoRA on {function.key}. Remove LoRAs one at a time."
+    return None
+
+
+def _damaged_key(part: Module) -> str | None:
+    for key, value in part.state_dict().items():
+        if "." not in key and key != "codes" and not is_finite(value):  # WanVideoWrapper carries our codes as floats
+            return "weight" if key == "scales" else key
+    return None
+
+
+def _made_in(name: str, dtype: torch.dtype) -> str:
     cure = "Load the model in BF16, since FP16 overflows. If it stays, set" if dtype == torch.half else "Set"
     return (
         f"It was made in {name}, from finite inputs and weights, so Thyme's kernels may be at fault. "

@@ -1,23 +1,32 @@
 import json
+import os
+import time
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from harness import models
 from harness.compare import relative_error
+from harness.template import Queue
 
 FP8 = {"format": "float8_e4m3fn"}
 
 
 @pytest.fixture
-def output(host, tmp_path):
+def output(host, tmp_path, monkeypatch):
     import folder_paths
 
     before = folder_paths.get_output_directory()
     (tmp_path / "output").mkdir()
     folder_paths.set_output_directory(str(tmp_path / "output"))
+    folders, extensions = folder_paths.folder_names_and_paths["diffusion_models"]
+    as_main_has_it = [*folders, str(tmp_path / "output" / "diffusion_models")], extensions
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "diffusion_models", as_main_has_it)
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    monkeypatch.setattr(host.module("patches.weights.saved_files"), "_paths", [])
     yield tmp_path / "output"
     folder_paths.set_output_directory(before)
 
@@ -37,10 +46,12 @@ def save(host, output):
 
 
 @pytest.fixture
-def put(host):
-    return lambda state, metadata=None: load(
-        host.base_directory / "models" / "diffusion_models" / host.put("diffusion_models", "source", state, metadata)
-    )
+def put(host, tmp_path):
+    def loaded(state, metadata=None):
+        name = host.put("diffusion_models", f"source of {tmp_path.name}", state, metadata)
+        return load(host.base_directory / "models" / "diffusion_models" / name)
+
+    return loaded
 
 
 @torch.inference_mode()
@@ -147,11 +158,132 @@ def test_saving_again_makes_a_new_file(thyme, save):
     assert "Saved diffusion_models/int8_00001_.safetensors" in text
 
 
-@pytest.mark.parametrize("prefix", ["../beside", "a/../../beside", "{outside}/beside", " "])
+@pytest.mark.parametrize(
+    "prefix", ["../beside", "a/../../beside", "{outside}/beside", r"..\beside", r"D:\models\a", " "]
+)
 def test_a_prefix_outside_the_output_folder_or_empty_is_refused(thyme, save, tmp_path, prefix):
     with pytest.raises(Exception, match=r"outside the output folder|is empty"):
         save(thyme.model("wan"), prefix.format(outside=tmp_path))
     assert not files_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "listed"),
+    [
+        (
+            ["my_wan", " my_wan ", '"my_wan"', "'my_wan'", "\u201cmy_wan\u201d", r"\my_wan", "my_wan.safetensors"],
+            "my_wan",
+        ),
+        ([r"diffusion_models\my_wan", " Diffusion_Models / my_wan", '"diffusion_models/my_wan"\n'], "my_wan"),
+        (["models/diffusion_models/my_wan", "/diffusion_models//my_wan", "{output}/diffusion_models/my_wan"], "my_wan"),
+        (["vidéo/l'été 2.2", r"diffusion_models\vidéo\l'été 2.2", "./vidéo/l'été 2.2"], "vidéo/l'été 2.2"),
+        (["diffusion_models/", "diffusion_models", "diffusion_models/int8_convrot"], "wan_high_noise_int8_convrot"),
+        (["%date:yyyy-MM-dd%/a", "%year%-%month%-%day%/a"], "2031-02-03/a"),
+        (["a_%date:yy.M.d hhmmss%"], "a_31.2.3 160506"),
+    ],
+    ids=["stray marks", "folder", "whole path", "subfolder", "default", "date", "time"],
+)
+def test_a_prefix_as_people_type_it_gives_a_name_that_the_loader_lists(host, output, monkeypatch, prefixes, listed):
+    monkeypatch.setattr(time, "localtime", lambda *_: time.struct_time((2031, 2, 3, 16, 5, 6, 0, 34, 0)))
+    for number, prefix in enumerate(prefixes, 1):
+        names = host.module("patches.weights.save_name").free_names(
+            prefix.format(output=output), Path("wan_high_noise.sft")
+        )
+        next(names).touch()
+        host.nodes.folder_paths.filename_list_cache.clear()  # it goes by times, which are coarse
+        offered = host.nodes.UNETLoader.INPUT_TYPES()["required"]["unet_name"][0]
+        assert str(Path(f"{listed}_{number:05}_.safetensors")) in offered, prefix
+
+
+ONLY_ON_WINDOWS = ["a:b", "what?", "%date:hh:mm%", "con/a", "a./b", "a|b"] * (os.name == "nt")
+
+
+@pytest.mark.parametrize("prefix", ["a" * 250, f"{'é' * 300}/a", "a\0b", "a\nb", "taken/a", *ONLY_ON_WINDOWS], ids=len)
+def test_a_name_that_the_disk_refuses_is_an_error_before_any_work(thyme, save, output, conversions, prefix):
+    (output / "diffusion_models").mkdir()
+    (taken := output / "diffusion_models" / "taken").touch()
+    with pytest.raises(ValueError, match=r"the disk refuses.*Change filename_prefix"):
+        save(thyme.model("wan"), prefix)
+    assert (conversions, files_in(output)) == ([], {taken})
+
+
+def test_two_experts_get_their_own_names_and_a_deleted_file_is_saved_again(host, thyme, output):
+    prompt, queue = {}, Queue()
+    for expert in ("high", "low"):
+        loader = {
+            "unet_name": host.put("diffusion_models", f"wan_{expert}", thyme.state("wan")),
+            "weight_dtype": "default",
+        }
+        saving = {"model": [f"load {expert}", 0], "filename_prefix": "diffusion_models/int8_convrot"}
+        prompt[f"load {expert}"] = {"class_type": "UNETLoader", "inputs": loader}
+        prompt[expert] = {"class_type": "ThymeSaveCheckpoint", "inputs": saving}
+
+    def run():
+        shown = queue.run(json.loads(json.dumps(prompt)), ["high", "low"])
+        assert all("Press R" in shown[expert]["text"][0] for expert in ("high", "low"))
+        return [output / shown[expert]["text"][0].split()[1] for expert in ("high", "low")]
+
+    files = run()
+    assert [path.name for path in files] == [f"wan_{each}_int8_convrot_00001_.safetensors" for each in ("high", "low")]
+    for deleted in ([], files[:1], [], files, []):
+        for path in deleted:
+            path.unlink()
+        assert (run(), files_in(output)) == (files, set(files))
+
+
+@pytest.mark.parametrize("keep_exact", [None, "blocks.0"])
+def test_a_model_that_is_int8_already_gets_a_note_and_no_error(host, thyme, save, output, keep_exact):
+    def wired(model):
+        return model if keep_exact is None else thyme.linears(model, keep_exact=keep_exact)
+
+    path, _ = save(wired(thyme.model("wan")))
+    result = host.nodes.NODE_CLASS_MAPPINGS["ThymeSaveCheckpoint"].execute(wired(load(path)), "again")
+    assert result.ui.value.startswith("Nothing to save: this model is ConvRot INT8 already")
+    assert files_in(output) == {path}
+
+
+@pytest.mark.parametrize("changed", ["head.head.weight", "blocks.1.ffn.2.bias", "blocks.0.self_attn.q.weight", None])
+def test_a_source_that_was_replaced_is_never_mixed_in(thyme, put, save, output, changed):
+    state = models.cast(thyme.state("wan"), torch.bfloat16)
+    model = put(state)
+    other = state | {changed: state[changed] * 1.01} if changed else models.wan(layers=1)
+    save_file(other, model.cached_patcher_init[1][0] + ".new")
+    Path(model.cached_patcher_init[1][0] + ".new").replace(model.cached_patcher_init[1][0])
+    with pytest.raises(ValueError, match=f"no longer the model that is loaded: it.* {changed or ''}"):
+        save(model)
+    assert not files_in(output)
+
+
+def test_a_source_that_changes_during_the_save_leaves_nothing(thyme, put, save, output, monkeypatch):
+    import comfy.utils
+
+    model = put(thyme.state("wan"))
+    monkeypatch.setattr(
+        comfy.utils, "PROGRESS_BAR_HOOK", lambda *_, **__: os.utime(model.cached_patcher_init[1][0], (0, 0))
+    )
+    with pytest.raises(ValueError, match="changed during the save"):
+        save(model)
+    assert not files_in(output)
+
+
+@pytest.mark.parametrize("weight_dtype", ["fp8_e4m3fn", "scaled"])
+def test_a_source_that_the_host_has_cast_or_merged_a_lora_into_is_still_the_source(host, thyme, save, weight_dtype):
+    state, lora = thyme.state("wan"), models.lora(thyme.state("wan"))
+    lora["diffusion_model.head.head.diff"] = torch.ones_like(state["head.head.weight"])
+    scaled = weight_dtype == "scaled"
+    model = host.load(f"cast-{weight_dtype}", models.scaled_fp8(state) if scaled else state, weight_dtype)
+    before, _ = save(model)
+    thyme.sample(thyme.with_lora(model, lora))
+    assert save(model)[0].read_bytes() == before.read_bytes()
+
+
+def test_a_nan_in_the_source_is_saved_with_a_warning_that_names_its_keys(thyme, put, save):
+    state = dict(thyme.state("wan"))
+    for key, value in {"blocks.1.ffn.2.weight": torch.nan, "head.head.bias": torch.inf}.items():
+        state[key] = state[key].clone().index_fill_(-1, torch.tensor(3), value)
+    _, text = save(put(state))
+    assert text.startswith("WARNING: the source has NaN or Inf in head.head.bias, blocks.1.ffn.2.weight, and so")
+    assert "WARNING" not in save(thyme.model("wan"))[1]
 
 
 def test_a_write_that_fails_half_way_leaves_nothing(thyme, save, output):
@@ -186,8 +318,8 @@ def test_an_interrupt_leaves_nothing(thyme, save, output, monkeypatch):
 def test_a_model_with_nothing_to_convert_or_no_file_is_refused(thyme, save, output):
     import comfy.sd
 
-    with pytest.raises(ValueError, match="ConvRot INT8 already"):
-        save(thyme.load("wan", "int8"))
+    with pytest.raises(ValueError, match="keep_exact names them"):
+        save(thyme.linears(thyme.model("wan"), keep_exact="blocks"))
     with pytest.raises(ValueError, match="cannot find this model's file"):
         save(comfy.sd.load_diffusion_model_state_dict(dict(thyme.state("wan"))))
     assert not files_in(output)
