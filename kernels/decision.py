@@ -8,7 +8,7 @@ from . import trials
 from .advice import advice
 from .backend import Backend, Call
 from .cards import Card
-from .jit import KernelError
+from .jit import KernelError, is_out_of_memory
 from .trials import Trial
 
 NEAR_TIE = 1.05  # among times this close to the best, the closer and then the smaller backend wins
@@ -21,6 +21,7 @@ class Decision(NamedTuple):
     fallback: str | None  # what the user must be told
     speedup: float | None  # over exact, where both were timed
     seconds: float | None = None  # as its trial predicts
+    lasting: bool = True  # False where a better backend did not load, for a full card
 
 
 class Selection:
@@ -31,6 +32,7 @@ class Selection:
         self.results, self.ladder = ({}, ()) if trial is None else (trials.results(trial), trial.spec.ladder)
         passed = {name: result for name, result in self.results.items() if result.cause is None}
         self.seconds = {name: result.seconds_at(self.ladder, call.size) for name, result in passed.items()}
+        self.met_a_full_card = False
         self.barred = {each.name: cause for each in candidates if (cause := self._why_barred(each))}
 
     def winner(self, by_speed: bool) -> Backend | None:
@@ -54,7 +56,8 @@ class Selection:
         sibling = family(chosen.name) in map(family, told)
         ran = f"other kernels of {family(chosen.name)}" if sibling else family(chosen.name)
         fallback = f"{operation} runs on {ran}, not on {causes}" if told else None
-        return Decision(chosen.name, passed_over, fallback, self._speedup(chosen), self.seconds.get(chosen.name))
+        seconds = self.seconds.get(chosen.name)
+        return Decision(chosen.name, passed_over, fallback, self._speedup(chosen), seconds, not self.met_a_full_card)
 
     def _why_barred(self, backend: Backend) -> str | None:
         if cause := backend.support.rules_out_card(self.card) or backend.declines(self.call):
@@ -69,6 +72,9 @@ class Selection:
                 return cause
             backend.load(self.call)
         except KernelError as error:
+            if is_out_of_memory(error):
+                self.met_a_full_card = True
+                return "the card had too little free memory to load it; the next run tries again"
             return str(error)
         return None
 

@@ -45,7 +45,11 @@ class Dispatcher(Generic[B]):
         # The journal is the cache that a run's calls hit, so that knowing which were made costs them nothing.
         known = journal.decisions[self.operation] if journal else self._choices
         if (decision := known.get(key)) is None:
-            decision = known[key] = self._choices[key] = self._choices.get(key) or self._search(requested, call)
+            decision = self._choices.get(key) or self._search(requested, call)
+            if decision.lasting:
+                self._choices[key] = decision
+            if journal:
+                known[key] = decision
         if decision.fallback is not None:
             notice(decision.fallback)
         return decision

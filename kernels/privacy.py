@@ -1,5 +1,6 @@
 """Takes the folders out of text that is meant for a bug report: they often hold a person's name."""
 
+import os
 import re
 from pathlib import Path
 
@@ -11,7 +12,7 @@ _FOLDERS = re.compile(f"{_ROOT}(?:{_FOLDER})*")
 
 def without_folders(text: str) -> str:
     """Each absolute path keeps only its last part, which usually names the library at fault."""
-    home = Path.home()
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111  # pathlib's raises where there is none
     if home.name:
         text = re.sub(rf"{re.escape(str(home))}(?!\w)", "~", text)
     return _FOLDERS.sub(".../", text)

@@ -2,7 +2,7 @@
 
 from .cache import cache_dir
 from .compiler import SOURCE_DIR, Cubin, Variant, build, compiler_fault
-from .errors import KernelError
+from .errors import KernelError, is_out_of_memory
 from .launcher import launch, load
 from .ops import kernel_op, launch_op
 
@@ -14,6 +14,7 @@ __all__ = [
     "build",
     "cache_dir",
     "compiler_fault",
+    "is_out_of_memory",
     "kernel_op",
     "launch",
     "launch_op",

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,19 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("THYME_CACHE_DIR") or Path.home() / ".cache" / "thyme").expanduser()
+    typed = os.environ.get("THYME_CACHE_DIR", "").strip().strip("\"'")  # cmd's `set` keeps quotes and spaces
+    if typed and (chosen := _expanded(typed)):
+        return chosen
+    usual = _expanded("~/.cache/thyme") or Path(__file__).parents[2] / ".cache"  # a service may have no home
+    if typed:
+        notice(f"THYME_CACHE_DIR names a user or a variable that does not exist, so the kernel cache is {usual}")
+    return usual
+
+
+def _expanded(text: str) -> Path | None:
+    """None if a name in it is unknown, unless a folder is really called so."""
+    path = Path(os.path.expanduser(os.path.expandvars(text)))  # noqa: PTH111  # pathlib's raises
+    return None if re.search(r"^~|\$\{?\w|%\w+%", str(path)) and not path.is_dir() else path
 
 
 def read(name: str) -> bytes | None:

@@ -1,8 +1,10 @@
 """The CUDA driver API, through ctypes."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from types import TracebackType
 
@@ -39,18 +41,39 @@ def newest_cuda() -> tuple[int, int]:
     return number.value // 1000, number.value % 1000 // 10
 
 
+@contextlib.contextmanager
+def _management() -> Iterator[ctypes.CDLL | None]:
+    """NVML, the management library, which a container may lack."""
+    try:
+        library = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    except OSError:
+        library = None
+    if library is None or library.nvmlInit_v2() != 0:
+        yield None
+        return
+    try:
+        yield library
+    finally:
+        library.nvmlShutdown()
+
+
 @functools.cache
 def version() -> str | None:
-    """Such as "580.95.05". Only the management library knows it, and a container may lack that."""
-    try:
-        management = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
-    except OSError:
-        return None
+    """Such as "580.95.05"."""
     text = ctypes.create_string_buffer(96)
-    if management.nvmlInit_v2() == 0:
-        management.nvmlSystemGetDriverVersion(text, len(text))
-        management.nvmlShutdown()
+    with _management() as management:
+        if management is not None:
+            management.nvmlSystemGetDriverVersion(text, len(text))
     return text.value.decode() or None
+
+
+def utilization(uuid: str) -> int | None:
+    """The percentage of the last second or less in which any program ran a kernel on the card."""
+    card, rates = c_void_p(), (c_uint32 * 2)()  # of the card, and of its memory
+    with _management() as management:
+        if management is None or management.nvmlDeviceGetHandleByUUID(uuid.encode(), byref(card)) != 0:
+            return None
+        return rates[0] if management.nvmlDeviceGetUtilizationRates(card, rates) == 0 else None
 
 
 class Context:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..cards import card_of
 from . import driver
 from .compiler import Variant, build
+from .errors import KernelError, is_out_of_memory
 
 Field = Tensor | int | float | None
 
@@ -55,7 +56,14 @@ _record: ContextVar[Record | None] = ContextVar("thyme_record", default=None)
 @functools.cache
 def load(variant: Variant, device: torch.device) -> driver.Function:
     image = build(variant, card_of(device).arch).image
-    return driver.Function(device.index or 0, image, variant.name, variant.shared_bytes)
+    loaded = functools.partial(driver.Function, device.index or 0, image, variant.name, variant.shared_bytes)
+    try:
+        return loaded()
+    except KernelError as error:
+        if not is_out_of_memory(error):
+            raise
+    torch.cuda.empty_cache()  # code goes into the card's memory too, of which PyTorch keeps all that it has ever used
+    return loaded()
 
 
 @functools.cache

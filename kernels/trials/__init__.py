@@ -31,7 +31,7 @@ def hold(trials: Sequence[Trial], before: Callable[[], Progress] | None = None) 
     if missing := [trial for trial in unsettled if trial not in stored]:
         for trial, found in zip(missing, supervise(missing, before() if before else None), strict=True):
             _known[trial] = found
-            if _lasting(found):
+            if _lasting(found) and not any(result.disturbed for result in found.values()):
                 store.write(trial, found)
     return bool(unsettled)
 

@@ -14,6 +14,7 @@ class TrialResult(NamedTuple):
     error: float = 0.0  # its largest, against float32
     seconds: Sequence[float] = ()  # at each rung of the ladder, the last dimension changing fastest
     weakness: str | None = None  # the first hard input that it is far off on
+    disturbed: bool = False  # the card was busy or full, so it holds only until this process ends
 
     def seconds_at(self, ladder: Ladder, size: Size) -> float:
         """A call's time is linear in each dimension of its size, so between rungs it is interpolated.

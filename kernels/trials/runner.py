@@ -1,12 +1,12 @@
 """The child's side of a trial. It names each backend before it launches it, so that a crash can be blamed."""
 
 import contextlib
+import inspect
 import itertools
 import json
 import math
 import os
 import pickle
-import re
 import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,16 +15,21 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..backend import TENSOR_CORE_ARCHS, Backend
 from ..cards import Card
-from ..jit import KernelError, build, compiler_fault
+from ..jit import KernelError, build, compiler_fault, is_out_of_memory
 from ..notices import summary
+from . import disturbance
 from .result import TrialResult
 from .spec import Check, TrialSpec
 
 MARK = "\x1ethyme "  # starts each message, among whatever else is printed
 NO_ROOM = "the card had too little free memory to check it; close other programs that use the card, and run again"
+
+# ComfyUI's order. Where flash attention is missing, as on Windows, PyTorch's own would take a slower kernel than cuDNN.
+HOSTS_ORDER = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _TURNS = 3
 _BURST_SECONDS = 0.001  # short calls are timed in a row, as a model queues them
@@ -37,13 +42,25 @@ def serve(request: bytes) -> None:
 
 
 def examine(request: bytes, send: Send) -> None:
-    """Sends ("begin", trial, backend or None, share of the trial done) and ("result", trial, backend, result)."""
+    """Sends (kind, trial, backend or None, content): "begin" with the share done, "result", and "disturbed"."""
     trials = pickle.loads(request)
-    with torch.inference_mode(), ThreadPoolExecutor(os.cpu_count()) as compilers:
+    for device in {spec.call.device for _, spec, _, _ in trials}:
+        _report(send, disturbance.busy(device) or disturbance.full(device))
+    with torch.inference_mode(), _exact_as_the_host_has_it(), ThreadPoolExecutor(os.cpu_count()) as compilers:
         builds = _start_compiling(compilers, [(spec, card) for _, spec, card, _ in trials])
         for number, spec, card, pickled in trials:
             with torch.cuda.device(spec.call.device if spec.call.device.type == "cuda" else -1):
                 _Runner(number, spec, card, send).examine(pickled, builds)
+
+
+def _report(send: Send, disturbed_by: str | None) -> None:
+    if disturbed_by:
+        send("disturbed", 0, None, disturbed_by)
+
+
+def _exact_as_the_host_has_it() -> contextlib.AbstractContextManager[Any]:
+    ordered = "set_priority" in inspect.signature(sdpa_kernel).parameters  # since PyTorch 2.6
+    return sdpa_kernel(HOSTS_ORDER, set_priority=True) if ordered else contextlib.nullcontext()
 
 
 def _start_compiling(compilers: Executor, specs: list[tuple[TrialSpec, Card]]) -> list[Future[Any]]:
@@ -62,6 +79,7 @@ class _Runner:
         self.standing: dict[str, Backend] = {}  # launched, and not yet found wrong
         self.found: dict[str, TrialResult] = {}
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
+        self.turns: list[list[float]] = []
 
     def examine(self, pickled: dict[str, bytes], builds: list[Future[Any]]) -> None:
         self._begin(None)
@@ -81,6 +99,7 @@ class _Runner:
             self._begin(None)
             self._time(self.spec.workload(size))
             self.share_done += 0.5 / len(sizes)
+        _report(self.send, disturbance.scattered(self.turns))
         for name in self.standing:
             self._judge(name, self.found[name]._replace(seconds=self.seconds[name]))
 
@@ -103,14 +122,16 @@ class _Runner:
 
     def _time(self, workload: Callable[[Any], object]) -> None:
         """In turns, so that all meet the same clocks and heat."""
-        best = dict.fromkeys(self.standing, math.inf)
+        turns: dict[str, list[float]] = {name: [] for name in self.standing}
         for _ in range(_TURNS):
             for name, backend in list(self.standing.items()):
                 with self._blaming(name):
-                    repeats = max(1, int(_BURST_SECONDS / best[name]))
-                    best[name] = min(best[name], _seconds(partial(workload, backend), repeats, self.spec.call.device))
+                    repeats = max(1, int(_BURST_SECONDS / min(turns[name], default=math.inf)))
+                    turns[name].append(_seconds(partial(workload, backend), repeats, self.spec.call.device))
         for name in self.standing:
-            self.seconds[name].append(best[name])
+            self.seconds[name].append(min(turns[name]))
+            self.turns.append(turns[name])
+        _report(self.send, disturbance.full(self.spec.call.device))
 
     @contextlib.contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -120,7 +141,7 @@ class _Runner:
             yield
         except (Exception, SystemExit) as failure:
             launched = self.standing.pop(name, None)
-            if re.search("OutOfMemory|out of memory|ALLOC_FAILED", summary(failure)):
+            if is_out_of_memory(failure):
                 # Without a fused kernel, PyTorch's attention fits on no card. On a full one, the others fail too.
                 self._judge(name, TrialResult(NO_ROOM, failed=True, lasting=bool(launched and launched.plain)))
             else:

@@ -1,6 +1,7 @@
 """The parent's side of a trial. A backend that kills or hangs the child costs itself, and another child goes on."""
 
 import contextlib
+import inspect
 import json
 import logging
 import pickle
@@ -10,12 +11,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from ..backend import Backend
+from ..notices import notice
 from .result import TrialResult, TrialResults
 from .runner import MARK
 from .spec import Trial
@@ -33,7 +36,13 @@ def supervise(trials: Sequence[Trial], progress: Progress | None) -> list[TrialR
     hearing = _Hearing(trials, progress)
     while request := hearing.request():
         hearing.blame(run_child(request, hearing))
-    return hearing.results
+    if hearing.disturbance is None:
+        return hearing.results
+    notice(
+        f"{hearing.disturbance} while kernels were timed, so they will be timed again at the next start; to do so "
+        "now, close other programs that use the card, and turn on measure_again in Thyme Backend Selector"
+    )
+    return [{name: result._replace(disturbed=True) for name, result in found.items()} for found in hearing.results]
 
 
 class _Hearing:
@@ -42,6 +51,7 @@ class _Hearing:
         self.results: list[TrialResults] = [{} for _ in trials]
         self.number, self.share_done, self.patience = 0, 0.0, SETUP_SECONDS
         self.suspect: Backend | None = None  # the backend that the child is running, in trial `number`
+        self.disturbance: str | None = None
 
     def request(self) -> bytes | None:
         """What has no result yet. Backends are pickled apart, so that one that does not import costs only itself."""
@@ -53,6 +63,9 @@ class _Hearing:
         return pickle.dumps(pending) if pending else None
 
     def hear(self, kind: str, number: int, name: str | None, content: Any) -> None:
+        if kind == "disturbed":
+            self.disturbance = content
+            return
         if kind == "result" and name is not None:
             self.results[number][name] = TrialResult(*content)
             return
@@ -95,15 +108,31 @@ def run_child(request: bytes, hearing: _Hearing) -> str:
     threading.Thread(target=_relay, args=(child.stdout, lines), daemon=True).start()
     try:
         with contextlib.suppress(OSError), child.stdin:  # a child that is dead already says why in its output
-            pickle.dump((__name__.removesuffix(".kernels.trials.supervisor"), sys.path, request), child.stdin)
+            pack = __name__.removesuffix(".kernels.trials.supervisor")
+            pickle.dump((pack, sys.path, _folders_of_modules(), request), child.stdin)
         last_words = _listen(lines, hearing)
         if last_words is None:
             return f"hung for {hearing.patience:g} s"
-        return f"crashed with status {child.wait()}" + (f" ({last_words})" if last_words else "")
+        status = child.wait()  # Windows' are known in hexadecimal
+        return f"crashed with status {hex(status) if status > 255 else status}" + (
+            f" ({last_words})" if last_words else ""
+        )
     finally:
         child.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver cannot die
             child.wait(10)
+
+
+def _folders_of_modules() -> dict[str, str]:
+    """Where this process found each top-level module. Reading an attribute would wake a lazy one."""
+    specs = (
+        inspect.getattr_static(each, "__spec__", None) for name, each in sys.modules.copy().items() if "." not in name
+    )
+    return {
+        spec.name: str(Path(spec.origin).parents[spec.submodule_search_locations is not None])
+        for spec in specs
+        if isinstance(spec, ModuleSpec) and spec.has_location and spec.origin and "." not in spec.name
+    }
 
 
 def _relay(output: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:

@@ -7,7 +7,7 @@ import torch
 from comfy_thyme.kernels import attend, attention, linear, notices, trials
 from comfy_thyme.kernels.attention import trial_spec as attention_spec
 from comfy_thyme.kernels.linear import trial_spec as linear_spec
-from comfy_thyme.kernels.trials import runner, supervisor
+from comfy_thyme.kernels.trials import disturbance, runner, supervisor
 from harness.compare import exact_attention, relative_error
 
 REAL_RESULTS = trials.results
@@ -89,6 +89,7 @@ def fresh_trials(monkeypatch, tmp_path, fresh_dispatch):
     monkeypatch.setattr(attention_spec, "LADDER", ((2,), (32,), (32, 64), (0, 1)))
     monkeypatch.setattr(linear_spec, "LADDER", ((256,), (8, 16)))
     monkeypatch.setattr(linear_spec, "CHUNK_ROWS", 8)
+    monkeypatch.setattr(disturbance, "_LONG_SECONDS", 0.5)  # other work on this CPU is no busy card
 
 
 @pytest.fixture

@@ -69,6 +69,24 @@ def test_a_kernel_that_fails_to_load_falls_back_with_the_reason(on_card):
     assert ["image is invalid" in message for message in notices.recorded()] == [True, True]
 
 
+def test_a_first_load_on_a_full_card_is_tried_again_in_the_next_run(on_card):
+    free = []
+
+    def load(*_):
+        if not free:
+            raise KernelError("cuModuleLoadData failed with CUDA error 2: out of memory")
+
+    dispatchers = on_card(Card("cuda", "a card", 89), load)
+    with notices.Journal().open():
+        assert choices(dispatchers) == ["exact", "exact"]
+        free.append(True)
+        assert choices(dispatchers) == ["exact", "exact"]  # a run keeps its choice
+    assert ["the next run tries again" in message for message in notices.recorded()] == [True, True]
+    with (journal := notices.Journal()).open():
+        assert choices(dispatchers) == ["thyme-mma", "thyme-mma"]
+    assert not journal.notices
+
+
 def test_a_declined_call_goes_to_exact_with_one_notice(on_card):
     dispatcher, _ = on_card(Card("cuda", "a card", 89))
     for dtype in (torch.float16, torch.bfloat16, torch.float16):

@@ -57,6 +57,42 @@ def test_an_unwritable_cache_costs_only_a_notice(cache):
     assert any("THYME_CACHE_DIR" in message for message in notices.recorded())
 
 
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE", "THYME_TEST_FOLDER"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setattr(notices, "_recorded", [])
+    return tmp_path
+
+
+@pytest.mark.parametrize("typed", ["~/a b", '"~/a b" ', "$THYME_TEST_FOLDER/a b", "${THYME_TEST_FOLDER}/a b/"])
+def test_the_caches_folder_may_be_typed_as_for_a_shell(home, monkeypatch, typed):
+    monkeypatch.setenv("THYME_CACHE_DIR", typed)
+    assert (jit.cache_dir(), notices.recorded()) == (home / "a b", [])
+
+
+@pytest.mark.parametrize("typed", ["~no_such_user/cache", "$THYME_UNSET/cache", r"%THYME_UNSET%\cache"])
+def test_a_folder_that_cannot_be_expanded_costs_a_notice(home, monkeypatch, typed):
+    monkeypatch.setenv("THYME_CACHE_DIR", typed)
+    jit.cache.write("name", b"content")
+    assert (jit.cache.read("name"), jit.cache_dir()) == (b"content", home / ".cache" / "thyme")
+    assert ["THYME_CACHE_DIR" in message for message in notices.recorded()] == [True]
+
+
+def test_a_load_on_a_full_card_first_takes_back_what_pytorch_keeps(cache, monkeypatch):
+    freed = []
+
+    def function(*_):
+        if not freed:
+            raise jit.KernelError("cuModuleLoadData failed with CUDA error 2: out of memory")
+        return "loaded"
+
+    monkeypatch.setattr(jit.driver, "Function", function)
+    monkeypatch.setattr(jit.launcher, "card_of", lambda _: Card("cuda", "a card", 86))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
+    assert jit.load.__wrapped__(SMALL, torch.device("cuda", 0)) == "loaded"
+
+
 def test_two_processes_never_see_each_others_partial_writes(cache):
     script = """
 import harness

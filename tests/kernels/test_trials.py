@@ -3,8 +3,10 @@
 import itertools
 import math
 import os
+import re
 import sys
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,7 +20,8 @@ from comfy_thyme.kernels.backend import Call
 from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.dispatch import Dispatcher
 from comfy_thyme.kernels.linear.reference import ReferenceLinear
-from comfy_thyme.kernels.trials import TrialResult, runner, supervisor
+from comfy_thyme.kernels.trials import TrialResult, disturbance, runner, supervisor
+from harness.host import comfyui_path
 
 CPU = torch.device("cpu")
 CALL = attention.call_of(CPU, torch.bfloat16, 128, "fast")
@@ -136,6 +139,70 @@ def test_a_full_card_is_not_held_against_a_backend_later(in_a_new_process):
     decision, measured = in_a_new_process(Whole())
     assert measured
     assert decision.fallback is None
+
+
+@pytest.mark.parametrize("sign", ["busy", "full", "scattered"])
+def test_times_from_a_disturbed_card_serve_one_process_only(in_a_new_process, monkeypatch, sign):
+    with monkeypatch.context() as disturbed:
+        times = itertools.cycle([1, 3, 3, 1, 3, 3] if sign == "scattered" else [1])  # two backends take turns
+        disturbed.setattr(runner, "_seconds", lambda *_: next(times))
+        if sign != "scattered":
+            disturbed.setattr(disturbance, sign, lambda _: "something happened")
+        assert in_a_new_process()[0].fallback is None
+    assert ["timed again at the next start" in message for message in notices.recorded()] == [True]
+    assert not trials.hold(list(trials._known))
+    assert [in_a_new_process()[1] for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([[0.6, 0.5, 0.55]] * 8, False),
+        ([[5, 0.5, 0.5]] * 8, False),  # a slow first turn, as when the clocks rise
+        ([[0.5, 2, 2]] * 2 + [[0.5] * 3] * 6, False),
+        ([[0.5, 2, 2]] * 3 + [[0.5] * 3] * 5, True),
+        ([[1e-5, 1e-4, 1e-4]] * 8, False),
+    ],
+)
+def test_only_many_long_calls_that_scatter_are_a_disturbance(turns, expected):
+    assert bool(disturbance.scattered(turns)) == expected
+
+
+@pytest.mark.parametrize(
+    ("percent", "free_mib", "expected"), [(30, 900, [0, 0]), (97, 900, [1, 0]), (None, 0, [0, 1])], ids=str
+)
+def test_the_driver_is_asked_whether_the_card_is_busy_or_full(monkeypatch, percent, free_mib, expected):
+    def rates(_, found):
+        found[:] = percent or 0, 100
+        return 3 * (percent is None)  # NVML_ERROR_NOT_SUPPORTED
+
+    management = SimpleNamespace(
+        nvmlInit_v2=int,
+        nvmlShutdown=int,
+        nvmlDeviceGetHandleByUUID=lambda uuid, _: 6 * (uuid != b"GPU-12ab"),  # NVML_ERROR_NOT_FOUND
+        nvmlDeviceGetUtilizationRates=rates,
+    )
+    monkeypatch.setattr(jit.driver.ctypes, "CDLL", lambda _: management)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="12ab"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_mib << 20, 8 << 30))
+    assert [bool(sign(torch.device("cuda", 0))) for sign in (disturbance.busy, disturbance.full)] == expected
+
+
+@pytest.mark.gpu
+def test_the_management_library_finds_the_card_by_pytorchs_uuid():
+    assert 0 <= jit.driver.utilization(f"GPU-{torch.cuda.get_device_properties(0).uuid}") <= 100
+
+
+def test_exact_is_timed_with_the_hosts_order_of_kernels(in_a_new_process, monkeypatch):
+    (listed,) = re.findall(
+        r"SDPA_BACKEND_PRIORITY = \[(.+?)\]", (comfyui_path() / "comfy/ops.py").read_text(), re.DOTALL
+    )
+    hosts = [int(getattr(runner.SDPBackend, name)) for name in re.findall(r"SDPBackend\.(\w+)", listed)]
+    before, orders = torch._C._get_sdp_priority_order(), []
+    monkeypatch.setattr(runner, "_seconds", lambda *_: orders.append(torch._C._get_sdp_priority_order()[:4]) or 1)
+    in_a_new_process()
+    assert orders[0] == orders[-1] == hosts != before[:4]
+    assert torch._C._get_sdp_priority_order() == before
 
 
 def test_exact_attention_that_fits_no_card_does_not_repeat_the_trial(in_a_new_process, monkeypatch):

@@ -55,6 +55,8 @@ def test_each_is_rejected_with_its_reason_and_sampling_finishes_right(
     monkeypatch.setenv("THYME_TEST_PACK", host.module("kernels").__name__.rpartition(".")[0])
     classes = importlib.import_module("unsound_backends")
     only_candidates(getattr(classes, name)() for name in (*REASONS, "Sound"))
+    for hidden in ("logging", "timeit", "cProfile", "torch", "numpy"):  # as another pack's own files may be called
+        (folder / f"{hidden}.py").write_text("raise SystemExit('This is not the module that was meant')")
     progress = []
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda value, total, *_, **__: progress.append(value / total))
 
