@@ -132,13 +132,13 @@ def block_linears(state: State) -> list[str]:
     ]
 
 
-def int8_convrot(state: State) -> State:
+def int8_convrot(state: State, layers: list[str] | None = None) -> State:
     """The checkpoint in ComfyUI's ConvRot INT8 format, quantised by kitchen so that it owes nothing to our code."""
     from comfy_kitchen.tensor import QuantizedTensor
 
     layout = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": CONVROT_GROUP})
     converted = dict(state)
-    for layer in block_linears(state):
+    for layer in layers or block_linears(state):
         weight = QuantizedTensor.from_float(
             state[f"{layer}.weight"],
             "TensorWiseINT8Layout",
@@ -151,21 +151,23 @@ def int8_convrot(state: State) -> State:
     return converted
 
 
-def scaled_fp8(state: State, *, matmul: bool = True) -> State:
+def scaled_fp8(state: State, layers: list[str] | None = None, *, matmul: bool = True) -> State:
     """The checkpoint in scaled FP8. A marker of two elements tells ComfyUI to multiply in 16 bits."""
     kind = torch.float8_e4m3fn
     converted = state | {"scaled_fp8": torch.zeros(1 if matmul else 2, dtype=kind)}
-    for layer in block_linears(state):
+    for layer in layers or block_linears(state):
         weight = state[f"{layer}.weight"].float()
         converted[f"{layer}.scale_weight"] = scale = weight.abs().max() / torch.finfo(kind).max
         converted[f"{layer}.weight"] = (weight / scale).to(kind)
     return converted
 
 
-def lora(state: State, rank: int = 4, size: float = 0.4, only: str = "", seed: int = 1) -> State:
+def lora(
+    state: State, rank: int = 4, size: float = 0.4, only: str = "", seed: int = 1, layers: list[str] | None = None
+) -> State:
     """A LoRA whose change is about `size` times the weight's norm, on the block linears whose name holds `only`."""
     weights = _Weights(seed)
-    for layer in block_linears(state):
+    for layer in layers or block_linears(state):
         if only in layer:
             outputs, inputs = state[f"{layer}.weight"].shape
             weights.normal(f"diffusion_model.{layer}.lora_down.weight", rank, inputs, std=inputs**-0.5)

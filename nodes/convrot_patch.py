@@ -16,7 +16,7 @@ class ThymeConvRotPatch(io.ComfyNode):
             description="Runs the blocks' linear layers in rotated INT8. A 16-bit or FP8 model is converted once.",
             search_aliases=["convrot", "int8", "w8a8", "quantize model", "chunk feed forward", "speed up", "low vram"],
             inputs=[
-                model_input("A Wan, WanVideoWrapper or MiniMax H3 model. LoRAs may come before or after this node."),
+                model_input("Any model, WanVideoWrapper's too. LoRAs may come before or after this node."),
                 io.String.Input(
                     "keep_exact",
                     default="",

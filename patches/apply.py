@@ -8,13 +8,14 @@ from comfy.model_patcher import ModelPatcher
 
 from ..kernels import attention, dispatch, linear, sparse
 from ..kernels.attention.backend import PRECISIONS
+from ..kernels.notices import notice
 from ..kernels.sparse.backend import KEEP
 from ..kernels.tensors import check_choice
 from .blocks.chunks import MEMORY_MODES
 from .hosts import trials, wan_wrapper
 from .hosts.comfy import hooks, patcher
 from .models import family_of
-from .models.family import linear_names
+from .models.transformer import linear_names
 from .settings import ERROR_BUDGET, KEY, SPARSE_BUDGET, Linears, Patcher, Sparse, settings_of
 from .weights.layer_patterns import matching_layers
 
@@ -62,18 +63,16 @@ def patch_linears(model: Patcher, keep_exact: str, error_budget: float = ERROR_B
     budget = _checked_budget(error_budget)
     network = wan_wrapper.source_of(model).diffusion_model if wan_wrapper.owns(model) else model.model.diffusion_model
     family = wan_wrapper.FAMILY if wan_wrapper.owns(model) else family_of(network)
-    if family is None:
-        raise ValueError(
-            f"Thyme's INT8 linears are for Wan and MiniMax H3, and this model is {type(model.model).__name__}. "
-            "Remove this node; Thyme's INT8 attention works with any model."
-        )
-    layers = family.layers(network)
+    if not (layers := family.layers(network)):
+        name = type(model.model.model_config).__name__
+        notice(f"Thyme INT8 Linears leaves {name} as it is, as it has no repeated blocks with large linears")
+        return _clone_with(model, linears=None)
     exact = matching_layers(keep_exact, linear_names(network), examples=layers)
     clone = _clone_with(model, linears=Linears(tuple(layers), frozenset(exact)), linear_budget=budget)
     if not wan_wrapper.owns(model):
         clone.patches_uuid = uuid.uuid4()  # the host must not take these weights for the source's
         patcher.extend(clone)
-        trials.hold_for(clone.load_device, clone.model.get_dtype_inference(), settings_of(clone))
+        trials.hold_for(clone.load_device, clone.model.get_dtype_inference(), settings_of(clone), family.head_sizes)
         clone.convert_layers()
     return clone
 

@@ -11,8 +11,9 @@ import torch
 from .blocks.context import BlockContext, Config
 from .hosts import parity
 from .hosts.foreign import Inspector, Watch, pack_of
-from .models.family import Family, module_names
+from .models.family import Family
 from .models.replacement import ATTENTION, BLOCK, MLP, CalledMlp, LinearForward, MlpForward, Relay, Replacement
+from .models.transformer import module_names
 from .settings import Module, Options
 
 _NEEDS = {"attn1_patch": "needs whole Q and K"}
@@ -64,9 +65,10 @@ class Choice:
 class Plan:
     config: Config
     network: Module
-    family: Family | None
+    family: Family
     inspector: Inspector
     blocks: dict[str, Module]
+    block_of: dict[Module, str]  # for each of their parts
     layers: dict[str, Module]  # the linears that were asked for in INT8
     contexts: dict[str, BlockContext]  # each block has its own, so that the guard can move it alone
     choices: list[Choice]
@@ -88,26 +90,24 @@ class Plan:
         return bool(levels) and all(found == [BLOCK] for found in levels.values())
 
 
-def make_plan(network: Module, family: Family | None, config: Config) -> Plan:
+def make_plan(network: Module, family: Family, config: Config) -> Plan:
     """For the network as it stands, with other packs' patches on it."""
     settings, host, names = config.settings, config.host, module_names(network)
-    blocks = {names[block]: block for block in family.blocks(network)} if family else {}
-    loop_methods = family.loop_methods if family else ()
+    blocks = {names[block]: block for block in family.blocks(network)}
+    block_of = {part: name for name, block in blocks.items() for part in block.modules()}
     inspector = Inspector(host.packages)
-    loop = inspector.watch_methods([network], [name for name in loop_methods if hasattr(network, name)])
+    loop = inspector.watch_methods([network], [name for name in family.loop_methods if hasattr(network, name)])
     calls = inspector.watch_methods([*blocks.values()], ["forward"], hooks=True)
     config = replace(config, loop_patched_by=loop, blocks_patched_by=calls)
     contexts = {name: BlockContext(config) for name in blocks}
     wanted = set(settings.linears.layers if settings.linears else ())
-    layers = {name: part for part, name in names.items() if name in wanted}
+    layers = {name: part for part, name in names.items() if name in wanted and part in block_of}
 
     found: list[tuple[str, Replacement]] = []
     notes, passed = [], None
-    for name, layer in layers.items():
-        if host.is_int8(layer):
-            block = ".".join(name.split(".")[:2])
-            found += [(block, each) for each in _linear_forwards(layer, contexts[block])]
-    if family and (settings.precision or settings.linears):
+    for layer in filter(host.is_int8, layers.values()):
+        found += [(block_of[layer], each) for each in _linear_forwards(layer, contexts[block_of[layer]])]
+    if settings.precision or settings.linears:
         passed = parity.passing_forwards(family, network, config, inspector)
         for name, block in blocks.items():
             forwards = family.block_forwards(network, block, contexts[name])
@@ -117,7 +117,7 @@ def make_plan(network: Module, family: Family | None, config: Config) -> Plan:
         found += [("", forward) for forward in family.outer_forwards(network, BlockContext(config))]
 
     choices = [Choice(forward, block, inspector, passed) for block, forward in found]
-    return Plan(config, network, family, inspector, blocks, layers, contexts, choices, notes)
+    return Plan(config, network, family, inspector, blocks, block_of, layers, contexts, choices, notes)
 
 
 def _linear_forwards(layer: Module, context: BlockContext) -> list[Replacement]:

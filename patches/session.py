@@ -96,7 +96,7 @@ class Session(contextlib.ExitStack):
     @contextlib.contextmanager
     def forward(self, call: dict[str, Any]) -> Iterator[None]:
         """Around each forward, on its thread. `call` has the network's named arguments."""
-        with self.journal.open(), self.guard.forward(self.plan.family.layout(call) if self.plan.family else None):
+        with self.journal.open(), self.guard.forward(self.plan.family.layout(call)):
             yield
 
     def look_for_patches(self, hidden: str | None = None) -> None:

@@ -49,6 +49,7 @@ class Guard:
         self.in_sparse_step = self.watching = False
         self.due = 0  # how many more forwards may be watched to get the next samples
         self.repeats = self.calls = self._turn = 0
+        self.names_of_calls: dict[int, str | None] = {}  # of attention, for compiled code; None is cross-attention
         self._watched_stages: set[tuple[int, bool]] = set()
         self._shares = torch.empty(_MOST_HEADS, device=config.device) if self.budgets[SPARSE] else None
 

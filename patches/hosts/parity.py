@@ -1,6 +1,6 @@
 """Checks, before each run, that our forwards still compute what this version of the host's compute.
 
-It runs both on a tiny block of the host's own classes. Nothing is quantised, so a small difference shows. It
+It runs both on tiny blocks of the host's own classes. Nothing is quantised, so a small difference shows. It
 runs on the CPU, since a card takes a tenth of a second to load the kernels that only this would use.
 """
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..blocks.context import BlockContext, Config, torch_attention
 from ..models.family import Family, Noise
-from ..models.replacement import Replacement
+from ..models.replacement import BLOCK, Replacement
 from ..settings import Module
 from .foreign import Inspector
 
@@ -38,11 +38,12 @@ def passing_forwards(family: Family, network: Module, config: Config, inspector:
     settings = replace(config.settings, attention_backend="exact")
     context = BlockContext(replace(config, settings=settings, dtype=torch.float32, exact_attention=torch_attention))
     try:
-        block, arguments = family.tiny_block(family.blocks(network)[0], noise, **_FACTORY)
-        forwards = family.block_forwards(network, with_random_weights(block, noise), context)
-        calls = [(each, arguments | {"transformer_options": _EXACT}) for each in forwards if each.reimplements]
-        calls += family.tiny_outer_forwards(network, noise, context)
-        return {type(each) for each, call in calls if _agrees(each, call, inspector)}
+        calls = family.tiny_outer_forwards(network, noise, context)
+        for block, arguments in family.tiny_blocks(network, noise, **_FACTORY):
+            forwards = family.block_forwards(network, with_random_weights(block, noise), context)
+            calls += [(each, arguments | {"transformer_options": _EXACT}) for each in forwards if each.reimplements]
+        failed = {type(each) for each, call in calls if not _agrees(each, call, inspector)}
+        return {type(each) for each, _ in calls} - failed
     except (TypeError, AttributeError, KeyError, ValueError, RuntimeError):
         logging.getLogger("thyme").debug("Thyme cannot compare its forward with the host's", exc_info=True)
         return None
@@ -64,8 +65,22 @@ def _agrees(forward: Replacement, arguments: dict[str, Any], inspector: Inspecto
     if inspector.watch(forward.module, forward.method, forward.bypassed())():
         return False  # another pack's code is not run, as it may count its calls
     x, taken = arguments["x"], inspect.signature(forward.hosts_method).parameters
+    x = x[0] if isinstance(x, tuple) and forward.level != BLOCK else x
     call = {name: value for name, value in arguments.items() if name in taken and name != "x"}
-    results = forward.forward(x.clone(), **call), forward.host(x.clone(), **call)
-    found, expected = (result[0] if isinstance(result, tuple) else result for result in results)
+    found, expected = (_as_tuple(run(_copy(x), **call)) for run in (forward.forward, forward.host))
+    inputs = [each for each in (*_as_tuple(x), *call.values()) if isinstance(each, Tensor)]
+    return all(_is_close(*pair, inputs) for pair in zip(found, expected, strict=False) if pair[0] is not None)
+
+
+def _is_close(found: Tensor, expected: Tensor, inputs: list[Tensor]) -> bool:
     # A block passes on its input, which would hide an error in what it adds.
-    return bool((found - expected).norm() <= _TOLERANCE * torch.minimum(expected.norm(), (expected - x).norm()))
+    sizes = [expected.norm(), *((expected - each).norm() for each in inputs if each.shape == expected.shape)]
+    return bool((found - expected).norm() <= _TOLERANCE * min(sizes))
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _copy(x: Any) -> Any:
+    return tuple(map(_copy, x)) if isinstance(x, tuple) else x.clone()

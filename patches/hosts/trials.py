@@ -9,7 +9,6 @@ import torch
 
 from ...kernels import attention, linear, sparse
 from ...kernels.attention.backend import PRECISIONS
-from ...kernels.attention.blocks import HEAD_DIMS
 from ...kernels.backend import Call
 from ...kernels.dispatch import hold_trials
 from ...kernels.linear.operands import GROUP
@@ -19,9 +18,8 @@ from ..models import family_of
 from ..settings import Patcher, Settings, settings_of
 
 
-def hold_for(device: torch.device, dtype: torch.dtype, settings: Settings, known_model: bool = True) -> None:
-    """Whichever of our nodes asks, it is for all of them, as each child process costs seconds."""
-    dims = (128,) if known_model else HEAD_DIMS
+def hold_for(device: torch.device, dtype: torch.dtype, settings: Settings, dims: tuple[int, ...] = (128,)) -> None:
+    """Whichever of our nodes asks, it is for all, as each child process costs seconds. `dims` are head sizes."""
     calls = product(dims, PRECISIONS)
     wanted = [
         attention.dispatcher.trial(settings.attention_backend, attention.call_of(device, dtype, *call))
@@ -30,19 +28,18 @@ def hold_for(device: torch.device, dtype: torch.dtype, settings: Settings, known
     if settings.sparse and settings.sparse_backend != "exact":
         asked = (attention.call_of(device, dtype, dim, settings.precision or "fast") for dim in dims)
         wanted += [sparse.dispatcher.trial(settings.sparse_backend, call) for call in asked]
-    if known_model:
-        wanted.append(linear.dispatcher.trial(settings.linear_backend, Call(device, dtype, GROUP)))
-        wanted.append(linear.dispatcher.trial("auto", Call(device, torch.float16, GROUP)))  # for weights and LoRAs
-    hold_trials(wanted, lambda: _make_room(device))
+    wanted.append(linear.dispatcher.trial(settings.linear_backend, Call(device, dtype, GROUP)))
+    wanted.append(linear.dispatcher.trial("auto", Call(device, torch.float16, GROUP)))  # for weights and LoRAs
+    hold_trials(wanted, lambda: make_room(device))
 
 
 def before_loading(executor: Any, model: Patcher, *args: Any, **kwargs: Any) -> Any:
-    known_model = family_of(model.model.diffusion_model) is not None
-    hold_for(model.load_device, model.model.get_dtype_inference(), settings_of(model), known_model)
+    dims = family_of(model.model.diffusion_model).head_sizes
+    hold_for(model.load_device, model.model.get_dtype_inference(), settings_of(model), dims)
     return executor(model, *args, **kwargs)
 
 
-def _make_room(device: torch.device) -> Progress:
+def make_room(device: torch.device) -> Progress:
     comfy.model_management.free_memory(ROOM, device)
     bar = comfy.utils.ProgressBar(100)
 

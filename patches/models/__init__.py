@@ -1,12 +1,14 @@
 """The model families whose blocks we know."""
 
 from ..settings import Module
-from .family import Family, uncompiled
+from .family import Family
 from .h3 import H3
+from .transformer import uncompiled
 from .wan import Wan
 
 FAMILIES: tuple[Family, ...] = (Wan(), H3())
+ANY_TRANSFORMER = Family()
 
 
-def family_of(network: Module) -> Family | None:
-    return next((family for family in FAMILIES if isinstance(uncompiled(network), family.network)), None)
+def family_of(network: Module) -> Family:
+    return next((each for each in FAMILIES if isinstance(uncompiled(network), each.network)), ANY_TRANSFORMER)

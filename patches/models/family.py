@@ -1,66 +1,68 @@
-"""What a model family tells the rest of the pack."""
+"""What a model family tells the rest of the pack. This class itself stands for any transformer that has no other."""
 
-import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from ...kernels.attention.blocks import HEAD_DIMS
 from ..blocks.context import BlockContext
 from ..blocks.layout import Layout
 from ..settings import Module
 from .replacement import Replacement
+from .transformer import large_linears, module_names, repeated_blocks
+
+# Of the host's estimate for Wan and H3, which is about twice the stock model's peak. Streaming over heads, or into a
+# new residual for each block, stays below this too.
+STREAMED_SHARE = 0.35
 
 Noise = Callable[..., Tensor]  # gives a random float32 tensor of a shape
+Tiny = tuple[Module, dict[str, Any]]  # a block, and arguments for it, of which "x" is the residual
 
 
-class Family(ABC):
+class Family:
     network: type[Module]
-    linears: str  # a regular expression for the names of the layers that run in INT8
     loop_methods: tuple[str, ...] = ()  # the network's methods that pass the residual from block to block
+    head_sizes: tuple[int, ...] = HEAD_DIMS  # that its attention may have in 8 bits
 
-    def title(self, network: Module) -> str:
+    def title(self, network: Module) -> str | None:
         """As its users call it."""
-        return type(network).__name__
-
-    def layers(self, network: Module) -> list[str]:
-        return [name for name in linear_names(network) if re.fullmatch(self.linears, name)]
+        return None
 
     def blocks(self, network: Module) -> list[Module]:
-        return [uncompiled(block) for block in (*network.blocks, *getattr(network, "vace_blocks", ()))]
+        return repeated_blocks(network)
+
+    def linears(self, block: Module) -> list[Module]:
+        """Those that run in INT8."""
+        return large_linears(block)
+
+    def layers(self, network: Module) -> list[str]:
+        """The names of all the blocks' `linears`."""
+        names = module_names(network)
+        return [names[layer] for block in self.blocks(network) for layer in self.linears(block)]
 
     def layout(self, call: dict[str, Any]) -> Layout | None:
         """From the named arguments of the network's forward. None where all tokens are of one kind."""
         return None
 
-    @abstractmethod
+    def memory_share(self, network: Module) -> float:
+        """Of the host's estimate of working memory, what suffices once every block is fused."""
+        return 1.0
+
     def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:
         """Ours for the block, its self-attention and its MLP, as far as the settings and their types allow."""
+        return []
 
-    @abstractmethod
     def outer_forwards(self, network: Module, context: BlockContext) -> list[Replacement]:
         """Ours for what lies around the blocks."""
+        return []
 
-    @abstractmethod
-    def tiny_block(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
-        """For the parity check: a block like this one, of the `factory`'s layers, and arguments for it."""
+    def tiny_blocks(self, network: Module, noise: Noise, **factory: Any) -> list[Tiny]:
+        """For the parity check: one like each kind of the network's blocks, of the `factory`'s layers."""
+        return []
 
     def tiny_outer_forwards(
         self, network: Module, noise: Noise, context: BlockContext
     ) -> list[tuple[Replacement, dict[str, Any]]]:
         """Likewise, for any outer forward that does more than call the host's on slices."""
         return []
-
-
-def uncompiled(module: Module) -> Module:
-    return getattr(module, "_orig_mod", module)
-
-
-def module_names(network: Module) -> dict[Module, str]:
-    """As the checkpoint has them, whether or not a part is compiled."""
-    return {part: name.replace("._orig_mod", "") for name, part in uncompiled(network).named_modules()}
-
-
-def linear_names(network: Module) -> list[str]:
-    return [name for part, name in module_names(network).items() if hasattr(part, "in_features")]

@@ -113,7 +113,7 @@ def count_layers(plan: Plan, fell_back: Container[Choice], decisions: Decisions)
     }
     exact_sizes = {call.size for (asked, call), each in decisions.items() if each.chosen == "exact" != asked}
     for name, layer in plan.layers.items():
-        context = plan.contexts[".".join(name.split(".")[:2])]
+        context = plan.contexts[plan.block_of[layer]]
         if linears and name in linears.exact:
             how = "exact, by keep_exact"
         elif layer in theirs or host.source_of(layer) in theirs:

@@ -106,7 +106,7 @@ def model_name(model: Patcher) -> str:
     if wan_wrapper.owns(model):
         return f"{title(model.model.diffusion_model)} in WanVideoWrapper, {_short(model.model['base_dtype'])}"
     network = model.model.diffusion_model
-    name = found.title(network) if (found := family_of(network)) else type(model.model.model_config).__name__
+    name = family_of(network).title(network) or type(model.model.model_config).__name__
     _, (path, *_), *_ = getattr(model, "cached_patcher_init", None) or (None, [None])
     file = f" ({PureWindowsPath(path).name})" if isinstance(path, str) else ""  # which knows both separators
     vram = "dynamic" if model.is_dynamic() else "classic"

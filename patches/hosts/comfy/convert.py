@@ -31,8 +31,8 @@ def convert(model: Patcher, sources: dict[str, Module]) -> dict[str, Converted]:
 
 
 def int8_weight(model: Patcher, path: str, source: Module) -> Quantized:
-    """The same, without keeping a new one."""
-    return _converted[source][:2] if source in _converted else quantized(_read(model, path, source))
+    """Made afresh and not kept, as a mapped source file may have been overwritten since it was converted."""
+    return quantized(_read(model, path, source))
 
 
 def int8_layer(model: Patcher, path: str, source: Module) -> Module:

@@ -20,6 +20,7 @@ from ...settings import KEY, Module, Patcher, settings_of
 from ...weights.lora import how_applied, patches_on
 from .. import trials
 from ..foreign import Ours
+from .callers import Callers
 from .host import is_compiled, plan_for
 from .loaded_layers import LoadedLayers, withdraw_layers
 from .memory_estimate import FELL_BACK, with_lower_estimate
@@ -48,6 +49,7 @@ class ComfySession(Session):
         # The host ignores a checkpoint's choice of attention whenever the slot is taken.
         chosen = any(map(chooses_sparse_attention, self.plan.network.modules()))
         self.overrides_attention = config.settings.precision is not None and not chosen
+        self.callers = Callers(self.plan.network, self.plan.blocks)
         self.weight_patches = patches_on(self.plan.network)
         with self.journal.open():
             if chosen and config.settings.precision is not None:
@@ -100,7 +102,9 @@ def _around_forward(executor: Any, *args: Any, **kwargs: Any) -> Any:
             scope.enter_context(torch._dynamo.config.patch(automatic_dynamic_shapes=False))
         scope.enter_context(session.forward(kwargs))
         if session.overrides_attention:
-            options = options | {SLOT: Override(session.guard, session.plan.inspector, options.get(SLOT))}
+            options = options | {
+                SLOT: Override(session.guard, session.plan.inspector, options.get(SLOT), session.callers)
+            }
         if session.is_compiled:  # as the last wrapper, it sees what the others have patched
             wrappers = [*executor.wrappers, functools.partial(_before_tracing, session)]
             executor = executor.new_class_executor(executor.original, executor.class_obj, wrappers, executor.idx)

@@ -16,7 +16,7 @@ from ...blocks.chunks import ChunkPlanner
 from ...blocks.context import Config
 from ...blocks.host import Host, WeightLease
 from ...models import family_of
-from ...models.family import module_names, uncompiled
+from ...models.transformer import module_names, uncompiled
 from ...plan import Plan, make_plan
 from ...settings import Module, Patcher, settings_of
 from ...weights.lora import WeightPatches

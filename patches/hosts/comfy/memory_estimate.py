@@ -5,6 +5,8 @@ from typing import Any
 
 from comfy.utils import set_attr
 
+from ...models import family_of
+from ...models.transformer import uncompiled
 from ...settings import NETWORK, Patcher, settings_of
 from ...weights.lora import side_branch_bytes
 from .host import is_compiled, patches_applied, plan_for
@@ -12,9 +14,6 @@ from .loaded_layers import Slot, layers_in_place, withdraw_layers
 from .other_packs import hidden_code
 from .patcher import extend
 
-# Of the host's estimate, which is about twice the stock model's peak. Streaming over heads, or into a new residual for
-# each block, stays below this too.
-STREAMED_SHARE = 0.35
 FELL_BACK = "thyme_fell_back"  # on a patcher: whether a block did in its last run
 
 
@@ -24,8 +23,9 @@ def with_lower_estimate(executor: Any, model: Patcher, *args: Any, **kwargs: Any
         extend(model)  # another pack's patcher may have given its clone its own class
     prepare = functools.partial(executor, model, *args, **kwargs)
     try:
-        lower = _expects_to_fuse(model, kwargs.get("model_options") or model.model_options)
-        result = _with_share(STREAMED_SHARE if lower else 1.0, model, prepare)
+        share = family_of(model.model.diffusion_model).memory_share(uncompiled(model.model.diffusion_model))
+        lower = share < 1 and _expects_to_fuse(model, kwargs.get("model_options") or model.model_options)
+        result = _with_share(share if lower else 1.0, model, prepare)
         return _with_share(1.0, model, prepare) if lower and not _fuses(model, model.model_options) else result
     finally:
         withdraw_layers(model)

@@ -1,4 +1,4 @@
-"""INT8 attention through the host's override slot: for any model, and for Wan and H3 where they fall back."""
+"""INT8 attention through the host's override slot: for any model, and for fused blocks where they fall back."""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from ...blocks.layout import Layout
 from ...guard.guard import Guard
 from ...settings import Options
 from ..foreign import Inspector
+from .callers import Callers
 from .other_packs import SLOT, author_of, exact_attention, hosts_dense_choice, is_hosts_sparse_node
 
 _POSITIONAL = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
@@ -22,13 +23,15 @@ _KNOWN = (*_POSITIONAL, "scale", "enable_gqa", "low_precision_attention", "trans
 class Override:
     """Another pack's override goes first, and gets ours as the attention that it may call."""
 
-    def __init__(self, guard: Guard, inspector: Inspector, found: Callable[..., Tensor] | None) -> None:
+    def __init__(
+        self, guard: Guard, inspector: Inspector, found: Callable[..., Tensor] | None, callers: Callers | None = None
+    ) -> None:
         self.guard, self.inspector, self.unmoved = guard, inspector, guard.post(BlockContext(guard.config))
         self.hosts_choice = found if hosts_dense_choice(found) else None
         self.theirs = None if self.hosts_choice else found
         self.author = author_of(self.theirs) if self.theirs else None
-        # The guard knows a call by its place in the forward. Counting always would make compiled blocks differ.
-        self.counts = guard.tells_blocks_apart
+        # Traced code knows a call only by its place in the forward. Counting always would make compiled blocks differ.
+        self.callers, self.counts = callers, guard.tells_blocks_apart
         self.dense = is_hosts_sparse_node(self.theirs)
 
     def __call__(self, host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -60,16 +63,27 @@ class Override:
             notice("attention whose Q, K and V differ in shape or type runs on ComfyUI's own")
             return None
         q, k, v = inputs
-        if k.shape[1] < q.shape[1]:  # cross-attention, whose softmax stays exact
+        if (context := self._context(q, k)) is None:
             return None
-        context = self.unmoved
-        if self.counts:
-            self.guard.calls += 1
-            context = self.guard.context_of(f"attention call {self.guard.calls}")
         image = (call.get("transformer_options") or {}).get("img_slice")
         if image and image[0] and self.guard.layout is None:
             context.posted_layout = Layout.ending_in_video((("text", 0, image[0]), ("image", image[0], q.shape[1])))
         return context.attend(q, k, v, call.get("scale"), self.dense)
+
+    def _context(self, q: Tensor, k: Tensor) -> BlockContext | None:
+        """None for cross-attention, whose softmax stays exact. Fewer keys than queries are another sequence's too."""
+        if k.shape[1] < q.shape[1]:
+            return None
+        traced, guard = torch.compiler.is_compiling(), self.guard
+        if traced and not self.counts:
+            return self.unmoved
+        guard.calls += 1
+        name: str | None = f"attention call {guard.calls}"
+        if traced:
+            name = guard.names_of_calls.get(guard.calls, name)
+        elif caller := self.callers and self.callers.current():
+            name = guard.names_of_calls[guard.calls] = None if caller.is_cross else caller.name
+        return None if name is None else guard.context_of(name)
 
 
 def foreign_attention(options: Options) -> str | None:

@@ -1,5 +1,6 @@
 """WanVideoWrapper as a host, and its Wan as a family."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,9 @@ from ....kernels.attention.norm_rope import rope_table
 from ....kernels.linear.operands import Weight
 from ...blocks.context import BlockContext
 from ...blocks.host import Host, WeightLease
-from ...models.family import Family, Noise
+from ...models.family import Family, Noise, Tiny
 from ...models.replacement import BLOCK, Replacement
+from ...models.transformer import module_names, uncompiled
 from ...models.wan import body
 from ...settings import Module
 from ..parity import with_random_weights
@@ -21,6 +23,7 @@ from .outer import EmbeddingForward, HeadForward
 from .self_attention import METHODS, AttentionForward
 
 _TOKENS, _WIDTH, _HEADS = 23, 256, 2
+_LINEARS = re.compile(r"(self|cross)_attn\.([qkvo]|[kv]_img)|ffn\.[02]")
 
 
 class WrapperLease(WeightLease):
@@ -53,7 +56,12 @@ class Wrapper(Host):
 
 
 class WrapperWan(Family):
-    linears = r"(vace_)?blocks\.\d+\.((self|cross)_attn\.([qkvo]|[kv]_img)|ffn\.[02])"
+    def blocks(self, network: Module) -> list[Module]:
+        return [uncompiled(block) for block in (*network.blocks, *getattr(network, "vace_blocks", ()))]
+
+    def linears(self, block: Module) -> list[Module]:
+        """The wrapper's extras add others, and read their weights."""
+        return [part for part, name in module_names(block).items() if _LINEARS.fullmatch(name)]
 
     def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:
         found: list[Replacement] = []
@@ -73,9 +81,11 @@ class WrapperWan(Family):
             return []
         return [EmbeddingForward(network.original_patch_embedding, context), HeadForward(network.head, context)]
 
-    def tiny_block(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
+    def tiny_blocks(self, network: Module, noise: Noise, **factory: Any) -> list[Tiny]:
+        block = self.blocks(network)[0]
         cross = body.CROSS_KINDS.get(type(getattr(block, "cross_attn", None)).__name__, "t2v_cross_attn")
-        return _square(forwards.plain_class(block), cross, *[_WIDTH] * 4, _HEADS, cross_attn_norm=True), {
+        tiny = _square(forwards.plain_class(block), cross, *[_WIDTH] * 4, _HEADS, cross_attn_norm=True)
+        arguments = {
             "x": noise(1, _TOKENS, _WIDTH),
             "e": noise(1, 6, _WIDTH) / 2,
             "freqs": rope_table(noise(1, _TOKENS, 1, _WIDTH // _HEADS // 2)),
@@ -85,6 +95,7 @@ class WrapperWan(Family):
             "grid_sizes": None,
             "current_step": 0,
         }
+        return [(tiny, arguments)]
 
     def tiny_outer_forwards(
         self, network: Module, noise: Noise, context: BlockContext

@@ -13,7 +13,7 @@ from ...blocks.mlp import Mlp
 from ...blocks.self_attention import Projections, SelfAttention, segments_of_batch
 from ...blocks.sublayer import Sublayer
 from ...settings import Module, Options
-from ..family import Family, Noise
+from ..family import STREAMED_SHARE, Family, Noise, Tiny
 from ..replacement import BLOCK, AttentionForward, Call, MlpForward, Replacement, why_not_attention
 from .outer import EmbeddingForward, EmbeddingRelease, HeadForward, HeadModulation, ModulatedRange
 
@@ -60,7 +60,7 @@ class BlockForward(Replacement):
 
 class H3(Family):
     network = host.MiniMaxH3Model
-    linears = r"blocks\.\d+\.(attn\.(qkv_proj|out_proj)|mlp\.fc[12])"
+    head_sizes = (128,)
     loop_methods = ("_forward",)
 
     def title(self, network: Module) -> str:
@@ -71,6 +71,9 @@ class H3(Family):
         if not segments or segments[-1][2] != "video":
             return UNKNOWN
         return Layout.ending_in_video(tuple((kind, start, stop) for start, stop, kind in segments))
+
+    def memory_share(self, network: Module) -> float:
+        return STREAMED_SHARE
 
     def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:
         forwards: list[Replacement] = []
@@ -100,11 +103,13 @@ class H3(Family):
             HeadForward(network.final_layer, modulation),
         ]
 
-    def tiny_block(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
+    def tiny_blocks(self, network: Module, noise: Noise, **factory: Any) -> list[Tiny]:
         tokens, width = 24, 256
-        return host.DiTBlock(width, heads=2, head_dim=128, ffn=256, t_dim=32, eps=1e-5, qk_eps=1e-5, **factory), {
+        block = host.DiTBlock(width, heads=2, head_dim=128, ffn=256, t_dim=32, eps=1e-5, qk_eps=1e-5, **factory)
+        arguments = {
             "x": noise(tokens, width),
             "t_emb": noise(2, 32),
             "mod_segments": [(0, 5, 1), (5, 11, 5), (11, tokens, 0)],
             "rope_freqs": host.rope_rotation_table(noise(tokens, 96), torch.float32),
         }
+        return [(block, arguments)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ....kernels.attention.norm_rope import rope_table
 from ...blocks.context import BlockContext
 from ...settings import Module, Options
-from ..family import Family, Noise
+from ..family import STREAMED_SHARE, Family, Noise, Tiny
 from ..replacement import BLOCK, AttentionForward, Call, MlpForward, Replacement, why_not_attention
 from . import body, outer
 
@@ -72,11 +72,14 @@ class BlockForward(Replacement):
 
 class Wan(Family):
     network = host.WanModel
-    linears = r"(vace_)?blocks\.\d+\.(self_attn|cross_attn|ffn)\.\w+"
+    head_sizes = (128,)
     loop_methods = ("forward", "_forward", "forward_orig", "forward_block")
 
     def title(self, network: Module) -> str:
         return body.title(network)
+
+    def memory_share(self, network: Module) -> float:
+        return STREAMED_SHARE
 
     def block_forwards(self, network: Module, block: Module, context: BlockContext) -> list[Replacement]:
         forwards: list[Replacement] = []
@@ -101,14 +104,17 @@ class Wan(Family):
             forwards.append(outer.CacheFactory(network, context))
         return forwards
 
-    def tiny_block(self, block: Module, noise: Noise, **factory: Any) -> tuple[Module, dict[str, Any]]:
+    def tiny_blocks(self, network: Module, noise: Noise, **factory: Any) -> list[Tiny]:
+        block = self.blocks(network)[0]
         kind = type(block) if type(block) in _BLOCKS else host.WanAttentionBlock
         cross = body.CROSS_KINDS.get(type(getattr(block, "cross_attn", None)).__name__, "t2v_cross_attn")
         tokens, width = 23, 256
-        return kind(cross, width, ffn_dim=256, num_heads=2, cross_attn_norm=True, operation_settings=factory), {
+        tiny = kind(cross, width, ffn_dim=256, num_heads=2, cross_attn_norm=True, operation_settings=factory)
+        arguments = {
             "x": noise(1, tokens, width),
             "e": noise(1, 3, 6, width) / 2,
             "freqs": rope_table(noise(1, tokens, 1, 64)),
             "context": noise(1, 9, width),
             "context_img_len": 4,
         }
+        return [(tiny, arguments)]

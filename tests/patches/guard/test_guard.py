@@ -192,7 +192,7 @@ def test_chunks_do_not_change_what_it_sees(thyme, seen, chunk_rows):
 def test_it_watches_attention_that_comes_through_the_override(host, thyme, seen):
     model = thyme.attention(with_loud_attention(host, thyme, "wan"))
     model.set_model_patch(lambda arguments: arguments["x"], "attn1_patch")
-    assert moves(seen(model)) == {("attention call 2", "attention"): ["accurate", "exact"]}
+    assert moves(seen(model)) == {("blocks.1", "attention"): ["accurate", "exact"]}
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, [0]), (4, [0, 3]), (20, [0, 7, 14])])

@@ -63,11 +63,6 @@ def test_another_model_gets_int8_attention(host, thyme, other_model, ran):
     assert torch.equal(sample(other_model), stock)
 
 
-def test_int8_linears_on_another_model_are_a_clear_error(thyme, other_model):
-    with pytest.raises(ValueError, match="for Wan and MiniMax H3, and this model is Flux"):
-        thyme.linears(other_model)
-
-
 @pytest.fixture
 def attend(host):
     """The host's attention with our override, and without."""
@@ -106,7 +101,7 @@ def test_every_layout_of_the_hosts_is_honoured(attend, key_heads, options, skip_
         (TOKENS, HEADS, {"attn_precision": torch.float32}, ""),
         (TOKENS, HEADS, {"mask": True}, "a mask"),
         (TOKENS, HEADS, {"window": 5}, "an argument"),
-        (TOKENS, 16, {}, ""),
+        (TOKENS, 16, {}, "a width of 16"),
     ],
 )
 def test_what_we_should_not_quantise_is_left_to_the_host(attend, notices, keys, heads, options, told):
@@ -114,4 +109,4 @@ def test_what_we_should_not_quantise_is_left_to_the_host(attend, notices, keys, 
     if "mask" in options:
         options = {"mask": noise(TOKENS, keys)}
     assert torch.equal(*attend(q, k, v, heads, **options))
-    assert told in notices()
+    assert told in notices() if told else notices() == ""
