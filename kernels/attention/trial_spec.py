@@ -25,10 +25,11 @@ _BOUNDS = {"fast": (0.05, 0.12), "accurate": (0.025, 0.025)}
 _HARD_TOKENS, _HARD_QUERIES, _HARD_BOUND = 1536, 128, 0.06
 _SAGE_GROUPS = {True: (16, 128), False: (32, 64)}  # tokens that share a scale in Q and in K, on Hopper and elsewhere
 # Head size, norm, RoPE pairs, split-half, float32 table.
-_MODEL_NORM_ROPES = (
-    (128, norm_rope_kernel.EACH_HEAD, 48, True, False),
-    (128, norm_rope_kernel.ALL_HEADS, 64, False, True),
-)
+_MODEL_NORM_ROPES = {
+    "H3": (128, norm_rope_kernel.EACH_HEAD, 48, True, False),
+    "Wan": (128, norm_rope_kernel.ALL_HEADS, 64, False, True),
+    "H3's decoder": (64, norm_rope_kernel.EACH_HEAD, 32, False, False),
+}
 
 
 class AttentionTrialSpec(TrialSpec):
@@ -41,7 +42,7 @@ class AttentionTrialSpec(TrialSpec):
         ours = [backend for backend in THYME_BACKENDS if arch == 90 or not backend.hopper]
         found = [variant for backend in ours for variant in backend.variants(dtype, dim, precision_of(self.call))]
         found += [statistics.variant(dtype, dim), norm_rope_kernel.mean_square_variant(dtype, dim)]
-        for _, *steps in ((dim,), *(norm_rope for norm_rope in _MODEL_NORM_ROPES if norm_rope[0] == dim)):
+        for _, *steps in ((dim,), *(norm_rope for norm_rope in _MODEL_NORM_ROPES.values() if norm_rope[0] == dim)):
             targets = (
                 norm_rope_kernel.QUERIES,
                 norm_rope_kernel.KEYS,
@@ -73,17 +74,16 @@ class AttentionTrialSpec(TrialSpec):
             q, k, v = (x.to(self.call.dtype) for x in (q[:, rows][:, :_HARD_QUERIES], k, v))
             yield self._check(name, self._whole, q, k, v, _HARD_BOUND)._replace(hard=True)
         q, k, v = self._qkv(300, 300)
-        for model, norm_rope in self._norm_ropes(300, 2).items() if self.call.width == 128 else ():
+        for model, norm_rope in self._norm_ropes(300, 2).items():
             run = partial(self._streamed, q_norm_rope=norm_rope, k_norm_rope=norm_rope)
-            yield self._check(f"{model}'s norm and RoPE", run, q, k, v, ordinary, norm_rope)
+            yield self._check(f"the norm and RoPE of {model}", run, q, k, v, ordinary, norm_rope)
 
     def workload(self, size: Size) -> Callable[[AttentionBackend], object]:
         heads, queries, keys, manner = size
         q, k, v = (self.bulk(1, tokens, heads, self.call.width) for tokens in (queries, keys, keys))
         if manner == WHOLE:
             return partial(self._whole, q=q, k=k, v=v)
-        # Only a head size of 128 is streamed.
-        norm_rope = self._norm_ropes(max(queries, keys), heads)["H3"] if self.call.width == 128 else NO_NORM_ROPE
+        norm_rope = next(iter(self._norm_ropes(max(queries, keys), heads).values()), NO_NORM_ROPE)
         return partial(
             self._streamed,
             q=q,
@@ -99,11 +99,13 @@ class AttentionTrialSpec(TrialSpec):
 
     def _norm_ropes(self, tokens: int, heads: int) -> dict[str, NormRope]:
         angles = torch.arange(tokens * 64, device=self.call.device).view(1, tokens, 64).float()
-        rope = rope_table(angles)
-        return {
-            "H3": NormRope(1 + self.noise(128) / 8, 1e-5, rope[:, :, :48].to(self.call.dtype), split_half=True),
-            "Wan": NormRope(1 + self.noise(heads, 128) / 8, 1e-6, rope),
-        }
+        rope, found = rope_table(angles), {}
+        for model, (dim, norm, pairs, split_half, float_table) in _MODEL_NORM_ROPES.items():
+            if dim == self.call.width:
+                weight = self.noise(heads, dim) if norm == norm_rope_kernel.ALL_HEADS else self.noise(dim)
+                table = rope[:, :, :pairs].to(torch.float32 if float_table else self.call.dtype)
+                found[model] = NormRope(1 + weight / 8, 1e-5, table, split_half)
+        return found
 
     def _check(
         self,

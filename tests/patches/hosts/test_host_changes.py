@@ -181,7 +181,7 @@ def test_an_argument_that_we_have_never_seen_goes_to_the_hosts_code(thyme, h3, u
     [
         ("DiTBlock", {"attention": 2, "mlp": 2}),
         ("Attention", {"override": 2, "mlp": 2, "linear": 4}),
-        ("MLP", {"attention": 2, "linear": 4}),
+        ("MLP", {"attention": 2, "linear": 2}),  # the host multiplies by fc2 without calling it
     ],
 )
 def test_a_forward_that_computes_something_new_falls_back(thyme, h3, update_host, ran, notices, name, levels):
@@ -193,9 +193,7 @@ def test_a_forward_that_computes_something_new_falls_back(thyme, h3, update_host
 
     update_host(getattr(h3, name), forward)
     assert close_to_stock(thyme, "h3")
-    assert ran - type(ran)(linear=ran["linear"]) == {
-        level: count for level, count in levels.items() if level != "linear"
-    }
+    assert ran == levels
     assert f"{name} runs ComfyUI's own forward: it no longer computes" in notices()
 
 
