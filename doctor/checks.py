@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..kernels import attention, linear, trials
+from ..kernels import attention, convolution, linear, sparse, trials
 from ..kernels.attention.backend import PRECISIONS
 from ..kernels.backend import HALF_DTYPES, Call
 from ..kernels.dispatch import Dispatcher, hold_trials
@@ -52,6 +52,12 @@ def outcomes(device: torch.device) -> list[Outcome]:
         for dtype, precision in product(HALF_DTYPES, PRECISIONS)
     ]
     subjects += [(linear.dispatcher, str(dtype), Call(device, dtype, GROUP)) for dtype in HALF_DTYPES]
+    half = torch.bfloat16  # H3's, and that of Wan's VAEs
+    subjects.append((sparse.dispatcher, f"{half}, fast", attention.call_of(device, half, 128, "fast")))
+    subjects += [
+        (convolution.dispatcher, f"{half}, {each}", convolution.call_of(device, half, 512, 512, each == "fast"))
+        for each in PRECISIONS
+    ]
     wanted = [dispatcher.trial("auto", call) for dispatcher, _, call in subjects]
     hold_trials(wanted, _announce)
     return [_outcome(*subject, trial) for subject, trial in zip(subjects, wanted, strict=True) if trial is not None]
@@ -64,13 +70,13 @@ def _announce() -> Progress:
 
 def _outcome(dispatcher: Dispatcher[Any], subject: str, call: Call, trial: Trial) -> Outcome:
     found = trials.results(trial)
-    results = {backend.name: _result(found[backend.name], found["exact"]) for backend in trial.backends}
+    results = {backend.name: _result(found[backend.name], found.get("exact")) for backend in trial.backends}
     chosen = dispatcher.decide("auto", call).chosen
     return Outcome(dispatcher.operation, subject.removeprefix("torch."), chosen, trial.spec.ladder, results)
 
 
-def _result(result: TrialResult, exact: TrialResult) -> Result:
+def _result(result: TrialResult, exact: TrialResult | None) -> Result:
     if result.cause is not None:
         return Result(without_folders(result.cause), result.failed, None, None, [])
-    speedup = exact.seconds[-1] / result.seconds[-1] if exact.seconds else None
+    speedup = exact.seconds[-1] / result.seconds[-1] if exact and exact.seconds else None
     return Result(None, False, result.error, speedup, [round(each * 1e6, 1) for each in result.seconds])

@@ -1,10 +1,10 @@
-"""Every kernel variant that Wan, MiniMax H3 and the public functions can reach, for compiling ahead of a GPU."""
+"""Every kernel variant that the models, their VAEs and the public functions can reach, for compiling without a GPU."""
 
 from itertools import product
 
 import torch
 
-from . import attention, linear, sparse
+from . import attention, convolution, linear, sparse
 from .attention.backend import PRECISIONS
 from .attention.blocks import HEAD_DIMS
 from .backend import HALF_DTYPES, Call
@@ -19,6 +19,8 @@ def variants(arch: int) -> list[Variant]:
     device, specs = torch.device("cpu"), []
     for dtype in HALF_DTYPES:
         specs.append(linear.dispatcher.spec_for(Call(device, dtype, GROUP)))
+        calls = (convolution.call_of(device, dtype, 96, 96, fast) for fast in (False, True))
+        specs += map(convolution.dispatcher.spec_for, calls)
         for dim, precision in product(HEAD_DIMS, PRECISIONS):
             call = attention.call_of(device, dtype, dim, precision)
             specs += [attention.dispatcher.spec_for(call), sparse.dispatcher.spec_for(call)]
