@@ -9,6 +9,7 @@ from .report import ThymeReport
 from .sage_patch import ThymeSagePatch
 from .save_checkpoint import ThymeSaveCheckpoint
 from .sparse_patch import ThymeSparsePatch
+from .vae_patch import ThymeVaePatch
 
 
 class ThymeExtension(ComfyExtension):
@@ -18,6 +19,7 @@ class ThymeExtension(ComfyExtension):
             ThymeConvRotPatch,
             ThymeBackendSelector,
             ThymeSparsePatch,
+            ThymeVaePatch,
             ThymeReport,
             ThymeCompare,
             ThymeSaveCheckpoint,

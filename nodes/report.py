@@ -2,7 +2,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..patches.hosts.comfy.vae import record_of
 from ..patches.report.text import error_plot, report_on
+from ..patches.report.vae import vae_report
 
 
 class ThymeReport(io.ComfyNode):
@@ -25,6 +27,7 @@ class ThymeReport(io.ComfyNode):
                     optional=True,
                     tooltip="The sampler's output, or anything made from it, so that the report comes after sampling.",
                 ),
+                io.Vae.Input("vae", optional=True, tooltip="From Thyme VAE. Then give passthrough the decoded images."),
             ],
             outputs=[
                 io.MatchType.Output(anything, display_name="passthrough", tooltip="The same value, unchanged."),
@@ -40,6 +43,6 @@ class ThymeReport(io.ComfyNode):
         return 0.0 if "passthrough" in inputs else float("nan")
 
     @classmethod
-    def execute(cls, model: Any, passthrough: Any = None) -> io.NodeOutput:
-        text = report_on(model)
+    def execute(cls, model: Any, passthrough: Any = None, vae: Any = None) -> io.NodeOutput:
+        text = report_on(model) + ("" if vae is None else f"\n\n{vae_report(record_of(vae))}")
         return io.NodeOutput(passthrough, text, ui={"text": (text,), "thyme_errors": error_plot(model)})

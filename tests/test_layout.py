@@ -9,7 +9,7 @@ import pytest
 
 from harness import ROOT
 
-HOST_FREE = ["kernels", "doctor", "patches/blocks", "patches/guard"]
+HOST_FREE = ["kernels", "doctor", "patches/blocks", "patches/guard", "patches/vae"]
 HOSTS_MODULES = re.compile(r"(comfy(?!_kitchen|_thyme)\w*|nodes|folder_paths|execution|server)(\.|$)")
 PRIVATE = re.compile(r"_v(_\w+)?|_prefetch|_qdata|_params|_layout_cls|_full_precision_mm\w*|_pin_state")
 

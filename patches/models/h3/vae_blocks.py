@@ -1,0 +1,113 @@
+"""The transformer blocks of H3's decoder, on the fused linears, for a batch of tiles.
+
+A 16-bit weight that `fast` wants in INT8 is quantised each time: that costs a thirtieth of its block, and no memory.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ....kernels import attention, linear
+from ....kernels.attention.norm_rope import NormRope
+from ....kernels.backend import Call
+from ....kernels.linear.operands import GROUP, DenseWeight, Int8Weight, Modulation, Residual, Rows, Weight
+from ....kernels.trials import Trial
+from ...blocks.host import WeightLease
+from ...settings import Module
+from ...vae.context import VaeContext
+
+HEAD_SIZE = 64
+_PRECISION = "accurate"
+_MLP_ROWS = 4096
+
+
+def linears_of(block: Module) -> list[Module]:
+    return [block.attn.to_qkv, block.attn.to_out, block.ff.w1, block.ff.w2]
+
+
+def trials(context: VaeContext) -> list[Trial | None]:
+    device, dtype, backend = context.device, context.dtype, context.backend
+    return [
+        attention.dispatcher.trial(backend, attention.call_of(device, dtype, HEAD_SIZE, _PRECISION)),
+        linear.dispatcher.trial(backend, Call(device, dtype, GROUP)),
+    ]
+
+
+def runs_in_int8(context: VaeContext, layer: Module) -> bool:
+    if not (context.host.is_int8(layer) or (context.fast and layer.in_features % GROUP == 0)):
+        return False
+    call = Call(context.device, context.dtype, layer.in_features, (), (layer.in_features, layer.out_features))
+    return linear.dispatcher.choose(context.backend, call) is not linear.EXACT
+
+
+def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor) -> Tensor:
+    """x is [tiles, tokens, width], and is updated in place. `table` is the host's RoPE, the same for every tile."""
+    rope, order = _interleaved(table)
+    x, ones = x.contiguous(), x.new_ones(HEAD_SIZE)
+    for block in blocks:
+        context.host.check_interrupt()
+        with context.host.lessor(block)(x) as lease:
+            qkv, out, up, down = (_weight(context, lease, layer) for layer in linears_of(block))
+            rows = x.view(-1, x.shape[2])
+            heads = linear.apply(
+                Rows(rows, None, _norm(lease, block.norm1)), _reordered(qkv, order), backend=context.backend
+            )
+            attended = _attended(
+                context, heads.view(*x.shape[:2], -1, 3, HEAD_SIZE), NormRope(ones, block.attn.norm_q.eps, rope)
+            )
+            _add(context, rows, Rows(attended.reshape(rows.shape)), out, block.scale1)
+            del heads, attended
+            norm = _norm(lease, block.norm2)
+            for part in rows.split(_MLP_ROWS):
+                wide = Rows(linear.apply(Rows(part, None, norm), up, backend=context.backend), "swiglu")
+                _add(context, part, wide, down, block.scale2)
+                del wide
+    return x
+
+
+def _weight(context: VaeContext, lease: WeightLease, layer: Module) -> Weight:
+    weight = lease.linear(context.host.layer(layer))
+    if type(weight) is DenseWeight and runs_in_int8(context, layer):
+        return Int8Weight(*linear.quantize_weight(weight.weight), weight.bias)
+    return weight
+
+
+def _norm(lease: WeightLease, norm: Module) -> Modulation:
+    weight, _ = lease.norm(norm)
+    return Modulation("rms", norm.eps, weight[None], torch.zeros_like(weight)[None])
+
+
+def _add(context: VaeContext, stream: Tensor, rows: Rows, weight: Weight, scale: Tensor) -> None:
+    linear.apply(rows, weight, residual=Residual(stream, scale.to(stream)[None]), out=stream, backend=context.backend)
+
+
+def _attended(context: VaeContext, heads: Tensor, norm_rope: NormRope) -> Tensor:
+    """In 16 bits too, the norm and RoPE are the INT8 backend's, which fuses them."""
+    q, k, v = heads.unbind(3)
+    backend = attention.dispatcher.choose(context.backend, attention.call_of(q.device, q.dtype, HEAD_SIZE, _PRECISION))
+    q, k = (backend.apply_norm_rope(each, norm_rope) for each in (q, k))
+    out = attention.attend(q, k, v, precision=_PRECISION, backend=context.backend if context.fast else "exact")
+    return out.nan_to_num_(0.0)
+
+
+def _interleaved(table: Tensor) -> tuple[Tensor, Tensor]:
+    """The host turns channels i and i + 24. Our kernel turns neighbours, all of them, so Q's and K's are reordered."""
+    pairs, device = table.shape[3], table.device
+    rope = torch.eye(2, device=device, dtype=table.dtype).repeat(1, table.shape[1], HEAD_SIZE // 2, 1, 1)
+    rope[:, :, :pairs] = table[:1, :, 0]
+    order = torch.arange(3 * HEAD_SIZE, device=device).view(3, HEAD_SIZE)
+    order[:2, : 2 * pairs] = order[:2, : 2 * pairs].unflatten(1, (2, pairs)).mT.reshape(2, -1).clone()
+    return rope, order.flatten()
+
+
+def _reordered(weight: Weight, order: Tensor) -> Weight:
+    def moved(x: Tensor) -> Tensor:
+        return x.unflatten(0, (-1, len(order))).index_select(1, order).flatten(0, 1)
+
+    if isinstance(weight, Int8Weight):
+        return Int8Weight(
+            moved(weight.codes), moved(weight.scales), None if weight.bias is None else moved(weight.bias)
+        )
+    assert isinstance(weight, DenseWeight)
+    return DenseWeight(moved(weight.weight), None if weight.bias is None else moved(weight.bias))
