@@ -1,11 +1,26 @@
-"""This checkout as the package `comfy_thyme`, whatever its folder is called."""
+"""This checkout, as the package `comfy_thyme` whatever its folder is called, and ComfyUI's."""
 
+import os
+import shutil
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def comfyui_path() -> Path:
+    path = Path(os.environ.get("COMFYUI_PATH") or ROOT / ".dev" / "ComfyUI").resolve()
+    if not (path / "comfy" / "cli_args.py").is_file():
+        raise FileNotFoundError(f"No ComfyUI in {path}. Run `python dev.py setup`, or set COMFYUI_PATH to a checkout.")
+    return path
+
+
+def copy_checkout(target: Path) -> None:
+    """The working tree, less its history, environment and caches."""
+    caches = ".git", ".dev", ".*cache", ".hypothesis", "__pycache__", "build", "dist", "*.egg-info"
+    shutil.copytree(ROOT, target, ignore=shutil.ignore_patterns(*caches))
 
 
 def import_pack() -> None:

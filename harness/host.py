@@ -22,19 +22,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from . import models
-from .checkout import ROOT
+from .checkout import ROOT, comfyui_path
 
 Model = Any  # ComfyUI's ModelPatcher
 Size = tuple[int, int, int]  # width, height, frames
-
-FETCHED_COMFYUI = ROOT / ".dev" / "ComfyUI"
-
-
-def comfyui_path() -> Path:
-    path = Path(os.environ.get("COMFYUI_PATH") or FETCHED_COMFYUI).resolve()
-    if not (path / "comfy" / "cli_args.py").is_file():
-        raise FileNotFoundError(f"No ComfyUI in {path}. Run `python dev.py setup`, or set COMFYUI_PATH to a checkout.")
-    return path
 
 
 @functools.cache

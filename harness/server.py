@@ -1,15 +1,13 @@
 """ComfyUI's real server, on the CPU and on loopback, with this checkout among its node packs."""
 
 import contextlib
-import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .checkout import ROOT
-from .host import comfyui_path
+from .checkout import comfyui_path, copy_checkout
 
 PACK_FOLDER = "Thyme-main"  # ComfyUI serves no web files from a folder whose name has a space
 _READY = "To see the GUI go to"
@@ -18,8 +16,7 @@ _READY = "To see the GUI go to"
 @contextlib.contextmanager
 def serve(base_directory: Path, *flags: str) -> Iterator[str]:
     """Gives the server's address. Its models, inputs, outputs and log are in `base_directory`."""
-    skipped = shutil.ignore_patterns(".*", "__pycache__", "build")
-    shutil.copytree(ROOT, base_directory / "custom_nodes" / PACK_FOLDER, ignore=skipped)
+    copy_checkout(base_directory / "custom_nodes" / PACK_FOLDER)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
