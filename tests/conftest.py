@@ -1,3 +1,4 @@
+import collections
 import importlib
 import os
 import sys
@@ -5,6 +6,9 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # each worker has one core
 
 # Importing the harness registers `comfy_thyme`, and takes the root off the path again. It comes before PyTorch,
 # whose allocator it chooses.
@@ -15,17 +19,38 @@ hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True,
 hypothesis.settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
-    if not harness_host.torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+GPU = harness_host.torch.cuda.is_available()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Workers would fight for a card's memory, and disturb each other's trials."""
+    return 0 if GPU else min(os.cpu_count(), 4)
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    reasons = "".join(mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    if {"checkout", "wrapper"} & set(item.fixturenames) or "needs THYME_" in reasons:
+        item.add_marker("peers")
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    if reasons:
+        terminalreporter.section("skipped")
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:5}  {reason}")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def scratch_kernel_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, unless THYME_CACHE_DIR asks for a particular one."""
-    os.environ.setdefault("THYME_CACHE_DIR", str(tmp_path_factory.mktemp("thyme-cache")))
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("THYME_CACHE_DIR", str(shared / "thyme-cache"))
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,16 @@
 import hashlib
 import io
+import re
 import runpy
+import shutil
+import subprocess
+import sys
 import tarfile
 from types import SimpleNamespace
 
 import pytest
 
-from harness import ROOT, demo, models
+from harness import ROOT, demo, models, peers
 
 dev = SimpleNamespace(**runpy.run_path(str(ROOT / "dev.py")))
 
@@ -48,6 +52,40 @@ def test_a_wrong_comfyui_path_is_named(tmp_path, monkeypatch):
 def test_an_unknown_command_shows_the_usage(arguments, capsys):
     assert dev.main(arguments) == 2
     assert "python dev.py demo" in capsys.readouterr().err
+
+
+def test_a_python_without_venv_is_pointed_to_compare_and_doctor(tmp_path):
+    script = shutil.copy(ROOT / "dev.py", tmp_path)
+    portable = f"import runpy, sys; sys.modules['venv'] = None; runpy.run_path({script!r}, run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", portable, "demo"], capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert all(part in result.stderr for part in ("has no venv", "Thyme Compare", '" doctor'))
+    assert not (tmp_path / ".dev").exists()
+
+
+@pytest.mark.parametrize(("card", "cuda", "told"), [(True, None, True), (True, "13.0", False), (False, None, False)])
+def test_a_card_that_pytorch_cannot_use_is_named(tmp_path, monkeypatch, capsys, card, cuda, told):
+    (tmp_path / "torch.py").write_text(f"class version: cuda = {cuda!r}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setitem(dev.main.__globals__, "PYTHON", sys.executable)
+    monkeypatch.setattr(shutil, "which", lambda program: card and program == "nvidia-smi")
+    dev.warn_of_an_idle_card()
+    message = capsys.readouterr().err
+    assert ["has no CUDA" in message, "Thyme Compare" in message] == [told, told]
+
+
+def test_other_packs_are_found_as_git_or_the_manager_names_them_and_the_missing_are_listed(tmp_path, capsys):
+    for name in ("ComfyUI-GGUF", "comfyui-kjnodes"):
+        (tmp_path / name).mkdir()
+    found = {"THYME_GGUF_PATH": tmp_path / "ComfyUI-GGUF", "THYME_KJNODES_PATH": tmp_path / "comfyui-kjnodes"}
+    assert peers.find(tmp_path) == found
+    assert peers.main([str(tmp_path)]) == 1
+    assert capsys.readouterr().err.count("git clone") == len(peers.PACKS) - 2
+
+
+def test_the_peers_command_knows_every_pack_that_a_test_asks_for():
+    sources = (path.read_text("utf-8") for folder in ("tests", "harness") for path in (ROOT / folder).rglob("*.py"))
+    assert {name for source in sources for name in re.findall(r"THYME_\w+_PATH", source)} == set(peers.PACKS)
 
 
 @pytest.mark.parametrize("make", [models.wan, models.h3])
