@@ -108,7 +108,7 @@ def set_up() -> Path:
 
 def warn_of_an_idle_card() -> None:
     """On Windows, pip's own PyTorch has no CUDA."""
-    ask = [PYTHON, "-c", "import torch; print(torch.version.cuda)"]
+    ask = [str(PYTHON), "-c", "import torch; print(torch.version.cuda)"]
     if shutil.which("nvidia-smi") and subprocess.check_output(ask, text=True).strip() == "None":
         print(
             "This machine has an NVIDIA card, but the PyTorch in .dev has no CUDA, so all will run on the CPU.\n"
