@@ -2,11 +2,12 @@
 
 import importlib
 import json
+import re
 import sys
 
 import pytest
 
-from comfy_thyme.benchmarks import chart, chart_sparse
+from comfy_thyme.benchmarks import chart, chart_clip, chart_sparse
 from comfy_thyme.benchmarks.contest import contest
 from comfy_thyme.benchmarks.report import Report, option_parser
 
@@ -42,6 +43,7 @@ def report_to(out, *arguments):
         ("attention", "prepared-fp16"),
         ("attention", "a-sink-with-90-bf16"),
         ("sparse", "h3"),
+        ("convolution", "96x96x480x832"),
         ("norm_rope", "h3-kv-bf16"),
         ("norm_rope", "wan-q-fp16"),
     ],
@@ -82,6 +84,22 @@ def test_the_sparse_case_runs_sparse_without_its_guard(run):
 @pytest.mark.usefixtures("host")
 def test_the_long_videos_sampled_reference_is_the_hosts_block(run):
     assert run("models", "h3-long", "--stacks", "stock")["h3-long", "stock"]["update_error"] < 0.01
+
+
+@pytest.mark.usefixtures("host")
+def test_the_vae_benchmark_compares_ours_with_stock(run):
+    rows = run("vae", "wan2.1-480p-encode", "--skip", "*compiled", "--repeats", "1")
+    assert [name for (_, name), row in rows.items() if row.get("right")] == ["thyme", "thyme-short"]
+    assert "strips" in rows["wan2.1-480p-encode", "thyme-short"]["details"]
+
+
+@pytest.mark.usefixtures("host")
+def test_a_whole_clips_stages_add_up_and_are_drawn(run):
+    row = run("clip", "h3-i2v", "--skip", "stock*", "thyme", "*fast")["h3-i2v", "thyme-sparse"]
+    assert row["right"]
+    widths = re.findall(r'<rect .* width="([\d.]+)"', "\n".join(chart_clip.elements([row])))
+    assert len(widths) == 3
+    assert sum(map(float, widths)) == pytest.approx(chart_clip.WIDTH, abs=0.2)
 
 
 def test_a_failing_row_stops_no_other_and_is_not_tried_again_on_resuming(out):
