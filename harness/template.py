@@ -10,7 +10,7 @@ from .host import Host
 
 Prompt = dict[str, dict[str, Any]]
 
-_WIDGETS = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
+_WIDGETS = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO", "COMFY_DYNAMICCOMBO_V3")
 _SUBGRAPH_INPUT = -10
 
 
@@ -46,7 +46,8 @@ def _nodes(host: Host, nodes: list[dict[str, Any]], links: dict[int, Any], prefi
         declared, names = host.nodes.NODE_CLASS_MAPPINGS[node["type"]].INPUT_TYPES(), []
         for name, (kind, *options) in (declared["required"] | declared.get("optional", {})).items():
             if isinstance(kind, list) or kind in _WIDGETS:
-                names += [name, None] if options and options[0].get("control_after_generate") else [name]
+                controlled = dict(*options).get("control_after_generate", name in ("seed", "noise_seed"))
+                names += [name, None] if controlled else [name]
         widgets = {name: value for name, value in zip(names, node.get("widgets_values") or (), strict=False) if name}
         prompt[f"{prefix}{node['id']}"] = {"class_type": node["type"], "inputs": widgets | _linked(node, links)}
     return prompt
