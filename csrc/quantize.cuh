@@ -39,6 +39,17 @@ DEVICE void two_radix4_stages(float (&v)[16]) {
   }
 }
 
+// Half a warp's group, times 16. A lane brings channels 16 * lane + i, and leaves with channels 16 * i + lane.
+DEVICE void rotate_group(float (&v)[16], float* scratch, int lane) {
+  two_radix4_stages(v);
+  UNROLL for (int i = 0; i < 16; i += 4)
+    *reinterpret_cast<float4*>(scratch + lane * SCRATCH_ROW + i) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
+  __syncwarp();
+  UNROLL for (int i = 0; i < 16; ++i) v[i] = scratch[i * SCRATCH_ROW + lane];
+  __syncwarp();
+  two_radix4_stages(v);
+}
+
 DEVICE float gelu_tanh(float x) {
   const float cube = x * x * x;
   return 0.5f * x * (1.f + tanhf(0.7978845608028654f * fmaf(0.044715f, cube, x)));
@@ -110,10 +121,30 @@ DEVICE void modulate(const QuantizeArgs& a, const int (&columns)[ROUNDS], float 
   }
 }
 
+// Rounds what rotate_group left, and writes the block's row of `a.codes`.
+template <class Args, int ROUNDS, class Divide>
+DEVICE void store_codes(const Args& a, const int (&columns)[ROUNDS], const float (&v)[ROUNDS][16], const Divide& divide,
+                        float* scratch, int lane) {
+  static_assert(ROUNDS * 256 <= SCRATCH_FLOATS * 4, "the codes pass through the scratch too");
+  u8* bytes = reinterpret_cast<u8*>(scratch);
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    UNROLL for (int i = 0; i < 16; i += 2) {
+      const float2 quotient = divide(v[r][i], v[r][i + 1]);
+      const u32 codes = pack_s8(quotient.x, quotient.y, 0.f, 0.f);
+      bytes[r * 256 + i * 16 + lane] = codes, bytes[r * 256 + i * 16 + 16 + lane] = codes >> 8;
+    }
+  }
+  __syncwarp();
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    if (columns[r] < 0) continue;
+    *reinterpret_cast<uint4*>(a.codes + blockIdx.x * a.width + columns[r]) =
+        reinterpret_cast<uint4*>(bytes)[r * 16 + lane];
+  }
+}
+
 // Launched with a block a row, of enough whole warps that ROUNDS * 16 channels a thread cover the width.
 template <class E, int ACTIVATION, int NORM, int ROUNDS>
 DEVICE void quantize_row(const QuantizeArgs& a) {
-  static_assert(ROUNDS * 256 <= SCRATCH_FLOATS * 4, "the codes pass through the scratch too");
   extern __shared__ __align__(16) float all_scratch[];
   __shared__ float peaks[32];
   float* scratch = all_scratch + threadIdx.x / 16 * SCRATCH_FLOATS;
@@ -139,13 +170,7 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
   // The stages' four halvings are exact, so they wait until the end.
   float peak = 0;
   UNROLL for (int r = 0; r < ROUNDS; ++r) {
-    two_radix4_stages(v[r]);
-    UNROLL for (int i = 0; i < 16; i += 4)
-      *reinterpret_cast<float4*>(scratch + lane * SCRATCH_ROW + i) = {v[r][i], v[r][i + 1], v[r][i + 2], v[r][i + 3]};
-    __syncwarp();
-    UNROLL for (int i = 0; i < 16; ++i) v[r][i] = scratch[i * SCRATCH_ROW + lane];
-    __syncwarp();
-    two_radix4_stages(v[r]);
+    rotate_group(v[r], scratch, lane);
     UNROLL for (int i = 0; i < 16; ++i) peak = max_or_nan(peak, fabsf(v[r][i]));
   }
   peak = block_peak(peak, peaks) * (1.f / 16);
@@ -153,18 +178,5 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
   if (threadIdx.x == 0) a.scales[blockIdx.x] = scale;
 
   const Divider<E, ACTIVATION != SWIGLU && NORM == NO_NORM> divide(scale, peak);
-  u8* bytes = reinterpret_cast<u8*>(scratch);
-  UNROLL for (int r = 0; r < ROUNDS; ++r) {
-    UNROLL for (int i = 0; i < 16; i += 2) {
-      const float2 quotient = divide(v[r][i], v[r][i + 1]);
-      const u32 codes = pack_s8(quotient.x, quotient.y, 0.f, 0.f);
-      bytes[r * 256 + i * 16 + lane] = codes, bytes[r * 256 + i * 16 + 16 + lane] = codes >> 8;
-    }
-  }
-  __syncwarp();
-  UNROLL for (int r = 0; r < ROUNDS; ++r) {
-    if (columns[r] < 0) continue;
-    *reinterpret_cast<uint4*>(a.codes + blockIdx.x * a.width + columns[r]) =
-        reinterpret_cast<uint4*>(bytes)[r * 16 + lane];
-  }
+  store_codes(a, columns, v, divide, scratch, lane);
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..kernels import attention, convolution, linear, sparse, trials
+from ..kernels import attention, convolution, linear, requantize, sparse, trials
 from ..kernels.attention.backend import PRECISIONS
 from ..kernels.backend import HALF_DTYPES, Call
 from ..kernels.dispatch import Dispatcher, hold_trials
@@ -58,6 +58,7 @@ def outcomes(device: torch.device) -> list[Outcome]:
         (convolution.dispatcher, f"{half}, {each}", convolution.call_of(device, half, 512, 512, each == "fast"))
         for each in PRECISIONS
     ]
+    subjects.append((requantize.dispatcher, "GGUF, W4A8 and merged adapters", requantize.call_of(device)))
     wanted = [dispatcher.trial("auto", call) for dispatcher, _, call in subjects]
     hold_trials(wanted, _announce)
     return [_outcome(*subject, trial) for subject, trial in zip(subjects, wanted, strict=True) if trial is not None]

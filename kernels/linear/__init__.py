@@ -1,5 +1,7 @@
 """Rotated INT8 linears (ConvRot): the public functions, and `apply`, which the fused blocks call."""
 
+from itertools import accumulate, pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from ..backend import Call
 from ..dispatch import Dispatcher
 from ..notices import Journal, notice
-from ..tensors import check_choice, check_device, check_floating
+from ..tensors import ceil_div, check_choice, check_device, check_floating
 from .backend import CODES, RAGGED_OUTPUT, LinearBackend
 from .exact import ExactLinear
 from .exact import dequantize_weight as dequantize_weight
@@ -17,6 +19,7 @@ from .operands import (
     ACTIVATIONS,
     GROUP,
     RANK_STEP,
+    Band,
     CalledWeight,
     Int8Weight,
     LowRank,
@@ -40,6 +43,9 @@ BACKENDS: tuple[LinearBackend, ...] = (
 )
 dispatcher = Dispatcher("linear", BACKENDS, LinearTrialSpec.of)
 
+_BAND_STEP = 256  # the GEMMs' widest tile
+_MOST_BANDS = 8  # each costs two launches a chunk
+
 
 def apply(
     rows: Rows, weight: Weight, *, residual: Residual | None = None, out: Tensor | None = None, backend: str = "auto"
@@ -47,7 +53,14 @@ def apply(
     """One layer, [rows, out]. `out` may have any row stride, and may be the residual's stream. Nothing is checked."""
     if isinstance(weight, CalledWeight):
         return finish(weight.multiply(rows.dense_once()), residual, out)
-    return backend_for(rows, weight, backend).multiply(rows, weight, residual, out)
+    if not weight.bands:
+        return backend_for(rows, weight, backend).multiply(rows, weight, residual, out)
+    out = rows.x.new_empty(rows.x.shape[0], weight.codes.shape[0]) if out is None else out
+    for band in weight.bands:
+        start, stop = band.start, band.stop
+        added = None if residual is None else residual.outputs(start, stop)
+        apply(rows, weight.outputs(start, stop), residual=added, out=out[:, start:stop], backend=backend)
+    return out
 
 
 def backend_for(rows: Rows, weight: Int8Weight, backend: str) -> LinearBackend:
@@ -79,7 +92,22 @@ def quantize_weight(weight: Tensor) -> Quantized:
 def low_rank(down: Tensor, up: Tensor) -> LowRank:
     """The side branch x @ down.T @ up.T, for `down` [rank, in] and `up` [out, rank] in the input's dtype."""
     padding = -down.shape[0] % RANK_STEP
-    return LowRank(Int8Weight(*quantize_weight(F.pad(down, (0, 0, 0, padding)))), F.pad(up, (0, padding)))
+    return LowRank(Int8Weight(*quantize_weight(F.pad(down, (0, 0, 0, padding)))), F.pad(up, (0, padding)).contiguous())
+
+
+def side_branch(down: Tensor, up: Tensor) -> tuple[Band, ...]:
+    """`low_rank`, less the blocks of zeros that `up` has where adapters for Q, K and V were joined into one."""
+    outputs, rank = up.shape
+    reached = F.pad(up, (0, 0, 0, -outputs % _BAND_STEP)).unflatten(0, (-1, _BAND_STEP)).any(1).cpu()
+    ranks, tiles = reached.unique_consecutive(dim=0, return_counts=True)
+    work = int(((ranks.sum(1) / RANK_STEP).ceil() * tiles).sum())
+    if len(tiles) > _MOST_BANDS or 4 * work > 3 * ceil_div(rank, RANK_STEP) * len(reached):
+        return (Band(0, outputs, low_rank(down, up)),)
+    edges = [min(_BAND_STEP * edge, outputs) for edge in accumulate(tiles.tolist(), initial=0)]
+    return tuple(
+        Band(start, stop, low_rank(down[own], up[start:stop, own]) if own.any() else None)
+        for (start, stop), own in zip(pairwise(edges), ranks, strict=True)
+    )
 
 
 def int8_linear(

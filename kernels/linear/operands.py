@@ -71,13 +71,20 @@ class Int8Weight:
     bias: Tensor | None = None  # [out], in the input's dtype
     low_rank: "LowRank | None" = None
     sliced_from: int | None = None  # the whole layer's outputs, by which its backend is chosen
+    bands: "tuple[Band, ...]" = ()  # in place of `low_rank`, where there are several. `apply` takes them in turn
+
+    def beside(self, bands: "tuple[Band, ...]") -> "Int8Weight":
+        """With the side branch that `side_branch()` gave."""
+        return replace(self, low_rank=bands[0].low_rank) if len(bands) == 1 else replace(self, bands=bands)
 
     def outputs(self, start: int, stop: int) -> "Int8Weight":
         """A view that computes only these output channels."""
         part = slice(start, stop)
         bias = None if self.bias is None else self.bias[part]
-        low_rank = None if self.low_rank is None else replace(self.low_rank, up=self.low_rank.up[part])
-        return Int8Weight(self.codes[part], self.scales[part], bias, low_rank, self.sliced_from or len(self.codes))
+        low_rank = None if self.low_rank is None else self.low_rank.outputs(start, stop)
+        some = Int8Weight(self.codes[part], self.scales[part], bias, low_rank, self.sliced_from or len(self.codes))
+        bands = [band.outputs(start, stop) for band in self.bands if band.start < stop and start < band.stop]
+        return some.beside(tuple(bands)) if bands else some
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,24 @@ class LowRank:
 
     down: Int8Weight  # [rank, in]; the rank is a multiple of RANK_STEP
     up: Tensor  # [out, rank], in the input's dtype
+
+    def outputs(self, start: int, stop: int) -> "LowRank":
+        return LowRank(self.down, self.up[start:stop])
+
+
+@dataclass(frozen=True)
+class Band:
+    """Neighbouring output channels, with only those ranks of a side branch that reach them."""
+
+    start: int
+    stop: int
+    low_rank: LowRank | None
+
+    def outputs(self, start: int, stop: int) -> "Band":
+        """What lies among these of the layer's outputs, counted from `start`."""
+        first, last = max(self.start, start), min(self.stop, stop)
+        low_rank = None if self.low_rank is None else self.low_rank.outputs(first - self.start, last - self.start)
+        return Band(first - start, last - start, low_rank)
 
 
 class CalledWeight(ABC):
@@ -127,6 +152,9 @@ class Residual:
     stream: Tensor  # [rows, out]
     gate: Tensor | None = None  # [table rows, out], in the stream's dtype
     index: Tensor | None = None  # as in Modulation
+
+    def outputs(self, start: int, stop: int) -> "Residual":
+        return Residual(self.stream[:, start:stop], None if self.gate is None else self.gate[:, start:stop], self.index)
 
 
 def finish(y: Tensor, residual: Residual | None, out: Tensor | None) -> Tensor:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfy_thyme.kernels import int8_linear, linear, notices, quantize_weight
-from comfy_thyme.kernels.linear.operands import Int8Weight, Residual, Rows
+from comfy_thyme.kernels.linear.operands import Band, Int8Weight, Residual, Rows
 from harness.compare import relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]
@@ -87,6 +87,41 @@ def test_a_low_rank_branch_far_below_one_int8_step_keeps_its_effect(backend):
     )
     effect = x.float() @ down.float().T @ up.float().T
     assert float(((branched - plain) * effect).sum() / effect.square().sum()) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(
+    blocks=st.lists(
+        st.tuples(st.sampled_from([256, 384, 520]), st.sampled_from([0, 8, 64, 130])), min_size=1, max_size=4
+    ),
+    shared=st.sampled_from([1, 32]),
+    part=st.tuples(st.integers(0, 31), st.integers(1, 300)),
+)
+def test_any_outputs_of_joined_adapters_are_those_of_the_whole_product(backend, blocks, shared, part):
+    ups = [gaussian(backend, *shape, seed=seed) for seed, shape in enumerate(blocks)]
+    up = torch.cat([torch.block_diag(*ups), gaussian(backend, sum(map(len, ups)), shared)], 1) / 8
+    x, down, (dense, bias) = (
+        gaussian(backend, 9, 256),
+        layer(backend, 256, up.shape[1])[0],
+        layer(backend, 256, len(up)),
+    )
+    plain, span = Int8Weight(*quantize_weight(dense), bias), (8 * part[0], 8 * sum(part))
+    whole, joined = (
+        plain.beside((Band(0, len(up), linear.low_rank(down, up)),)),
+        plain.beside(linear.side_branch(down, up)),
+    )
+    stream = gaussian(backend, 9, len(up), seed=7)
+    residual = Residual(stream, gaussian(backend, 1, len(up), seed=8)).outputs(*span)
+    expected = linear.apply(Rows(x), whole.outputs(*span), residual=residual, backend=backend)
+    linear.apply(Rows(x), joined.outputs(*span), residual=residual, out=residual.stream, backend=backend)
+    assert relative_error(residual.stream, expected) < 0.003
+
+
+@pytest.mark.parametrize(("rank", "ranks"), [(128, [128] * 3), (16, [64])])
+def test_a_side_branch_is_split_only_where_that_saves_work(rank, ranks):
+    up = torch.block_diag(*gaussian("reference", 3, 512, rank))
+    bands = linear.side_branch(gaussian("reference", 3 * rank, 256), up)
+    assert [band.low_rank.up.shape[1] for band in bands] == ranks
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
