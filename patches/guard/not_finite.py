@@ -78,8 +78,7 @@ def _in_weights(parts: Iterable[tuple[str, Module]], source_of: SourceOf) -> str
             key = key.replace("_orig_mod.", "").lstrip(".")
             return f"It is in the checkpoint's own {key}, or in a LoRA merged into that. Download the file again."
         for function in getattr(part, "weight_function", ()):
-            branch = getattr(function, "side_branch", None)
-            if branch and not (is_finite(branch.up) and is_finite(branch.down.scales)):
+            if not all(map(is_finite, getattr(function, "tensors_in_use", list)())):
                 return f"It is in a LoRA on {function.key}. Remove LoRAs one at a time."
     return None
 

@@ -7,7 +7,7 @@ import comfy.model_management
 import comfy.utils
 import torch
 
-from ...kernels import attention, linear, sparse
+from ...kernels import attention, linear, requantize, sparse
 from ...kernels.attention.backend import PRECISIONS
 from ...kernels.backend import Call
 from ...kernels.dispatch import hold_trials
@@ -30,6 +30,7 @@ def hold_for(device: torch.device, dtype: torch.dtype, settings: Settings, dims:
         wanted += [sparse.dispatcher.trial(settings.sparse_backend, call) for call in asked]
     wanted.append(linear.dispatcher.trial(settings.linear_backend, Call(device, dtype, GROUP)))
     wanted.append(linear.dispatcher.trial("auto", Call(device, torch.float16, GROUP)))  # for weights and LoRAs
+    wanted.append(requantize.trial(device))
     hold_trials(wanted, lambda: make_room(device))
 
 

@@ -15,7 +15,16 @@ States = list[dict[str, Any]]
 
 
 def states_of(group: Module) -> States:
-    return [vars(part) for part in group.modules() if "_v" in vars(part)]
+    return [vars(part) for part in group.modules() if is_dynamic(part)]
+
+
+def is_dynamic(module: Module) -> bool:
+    return "_v" in vars(module)
+
+
+def was_resident(module: Module) -> bool:
+    """Whether dynamic VRAM had room for its weight when it was last cast."""
+    return is_dynamic(module) and vars(module).get("_v_signature") is not None
 
 
 @unless_changed(None, "offloaded weights are fetched one by one")

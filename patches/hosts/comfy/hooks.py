@@ -17,9 +17,10 @@ from ...guard.guard import Guard
 from ...report.record import keep_for_clones
 from ...session import Session
 from ...settings import KEY, Module, Patcher, settings_of
-from ...weights.lora import how_applied, patches_on
+from ...weights.lora import how_applied
 from .. import trials
 from ..foreign import Ours
+from .adapters import Adapters
 from .callers import Callers
 from .host import is_compiled, plan_for
 from .loaded_layers import LoadedLayers, withdraw_layers
@@ -50,7 +51,7 @@ class ComfySession(Session):
         chosen = any(map(chooses_sparse_attention, self.plan.network.modules()))
         self.overrides_attention = config.settings.precision is not None and not chosen
         self.callers = Callers(self.plan.network, self.plan.blocks)
-        self.weight_patches = patches_on(self.plan.network)
+        self.adapters = self.enter_context(Adapters(model, self.plan))
         with self.journal.open():
             if chosen and config.settings.precision is not None:
                 notice("the checkpoint chooses its own attention, which stays in place")
@@ -58,9 +59,7 @@ class ComfySession(Session):
                 remark(f"Thyme's attention runs in place of {replaced}")
             for message in getattr(model, "remarks", ()):
                 remark(message)
-            for patches in self.weight_patches:
-                patches.place(config.device, config.dtype)
-                self.callback(patches.release)
+            self.adapters.place()
         for layer in self.plan.layers.values():
             if source := config.host.source_of(layer):  # a pack that has kept it may still read its weight
                 self.enter_context(showing(source, comfy_cast_weights=True, weight_function=layer.weight_function))
@@ -82,7 +81,7 @@ def _begin_sampling(model: Patcher) -> None:
 def _end_sampling(model: Patcher) -> None:
     if session := _session_of(model.model):
         with vars(model.model).pop(_SESSION)[1]:
-            keep_for_clones(model, record := session.record(how_applied(model, session.weight_patches)))
+            keep_for_clones(model, record := session.record(how_applied(model, session.adapters.all)))
             setattr(model, FELL_BACK, set(record.blocks) != {"fused"})
 
 
@@ -150,6 +149,7 @@ def _around_prediction(executor: Any, model: Module, *args: Any, **kwargs: Any) 
     sparse = session.plan.config.settings.sparse
     is_sparse = sparse is not None and sparse.covers(now, model.model_sampling.percent_to_sigma)
     for each in sessions:
+        each.adapters.follow_layers()
         each.begin_step(sum(later >= now for later in sigmas[1:]), max(len(sigmas) - 1, 1), is_sparse)
     predictions = predict()
     for each in sessions:

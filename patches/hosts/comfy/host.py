@@ -19,10 +19,10 @@ from ...models import family_of
 from ...models.transformer import module_names, uncompiled
 from ...plan import Plan, make_plan
 from ...settings import Module, Patcher, settings_of
-from ...weights.lora import WeightPatches
 from . import dynamic_vram, formats, other_packs, override
 from .lease import ComfyLease, Layer
 from .loaded_layers import CLAIM, LoadedLayers
+from .packed import widened_layers
 
 
 @contextlib.contextmanager
@@ -51,6 +51,7 @@ def plan_for(model: Patcher, to_convert: Container[Module] = ()) -> Plan:
     exact = settings.linears.exact if settings.linears else ()
     parts, loaded = module_names(network), LoadedLayers.of(model)
     host = Comfy({part for part, name in parts.items() if name in exact}, loaded.sources if loaded else {}, to_convert)
+    host.widened = widened_layers(model, parts)
     # ComfyUI-GGUF's modules are as good as the host's, as we read their weights by their own method.
     host.packages += tuple({type(part).__module__.rpartition(".")[0] for part in parts if formats.is_gguf(part)})
     # Rounded down to a power of two, so that a compiled model sees the same number from run to run.
@@ -63,6 +64,7 @@ def plan_for(model: Patcher, to_convert: Container[Module] = ()) -> Plan:
 class Comfy(Host):
     name = "ComfyUI"
     packages: tuple[str, ...] = ("comfy.",)
+    widened: Container[Module] = ()
     plain = staticmethod(formats.plain)
     check_interrupt = staticmethod(comfy.ops.run_every_op)
     foreign_attention = staticmethod(override.foreign_attention)
@@ -77,7 +79,7 @@ class Comfy(Host):
         return functools.partial(ComfyLease, module, [] if module is None else dynamic_vram.states_of(module))
 
     def layer(self, module: Module) -> Layer:
-        return Layer(module, module in self.exact_layers)
+        return Layer(module, module in self.exact_layers, module in self.widened)
 
     def why_unfit(self, part: Module) -> str | None:
         if other_packs.chooses_sparse_attention(part):
@@ -86,18 +88,16 @@ class Comfy(Host):
         return f"its linears must be called, as {cause}" if cause else None
 
     def is_int8(self, layer: Module) -> bool:
-        return formats.is_convrot(getattr(layer, "weight", None))
+        return layer in self.widened or formats.is_convrot(getattr(layer, "weight", None))
 
     def why_not_int8(self, layer: Module) -> str | None:
         if not self.is_int8(layer):
             return f"not converted: {formats.why_unconvertible(layer) or 'another pack has patched them'}"
-        if Layer(layer, exact=False).int8_dtype is None:
-            return "exact, as the checkpoint asks"
-        whole = any(isinstance(each, WeightPatches) and not each.is_low_rank() for each in layer.weight_function)
-        return "exact, for a weight patch" if whole else None
+        return None if self.layer(layer).is_int8 else "exact, as the checkpoint asks"
 
     def is_traceable(self, part: Module) -> bool:
-        return not hasattr(part, "in_features") or part in self.to_convert or formats.is_traceable(part)
+        is_linear = hasattr(part, "in_features")
+        return not is_linear or part in self.to_convert or formats.is_traceable(part, part in self.widened)
 
     def run(self, forward: Any, x: Any, call: dict[str, Any]) -> Any:
         return forward.forward(formats.plain(x), **{name: formats.plain(value) for name, value in call.items()})

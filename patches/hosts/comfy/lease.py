@@ -14,25 +14,25 @@ from ....kernels.linear.operands import DenseWeight, Int8Weight, Weight
 from ....kernels.notices import notice
 from ...blocks.host import Norm, WeightLease
 from ...settings import Module
-from ...weights.lora import WeightPatches
+from ...weights.lora import patches_of
 from . import dynamic_vram
 from .formats import has_host_kernel, is_convrot, is_gguf, plain
 from .native import NativeWeight, is_row_major, with_unit_scale
+from .packed import widen_gguf, widen_w4a8
+
+_IN_16_BITS = "INT8 linears whose weights ComfyUI or another pack changes as they are fetched run in 16 bits"
 
 
 class Layer:
     """A linear of ComfyUI's. An exact one has unquantised activations, and its weight dequantised if need be."""
 
-    def __init__(self, module: Module, exact: bool) -> None:
-        self.module = module
-        convrot = is_convrot(module.weight)
-        self.int8_dtype = (
-            module.weight.dtype
-            if convrot and not (exact or getattr(module, "_full_precision_mm_config", False))
-            else None
-        )
-        self.native = not (exact or convrot) and has_host_kernel(module)
+    def __init__(self, module: Module, exact: bool, widened: bool = False) -> None:
+        self.module, self.widened = module, widened
         self.smooths = getattr(module, "pre_quant_scale", None) is not None
+        rotated = widened or is_convrot(module.weight)
+        self.is_int8 = rotated and not (exact or self.smooths or getattr(module, "_full_precision_mm_config", False))
+        self.native = not (exact or rotated) and has_host_kernel(module)
+        self.gguf, self.dtype = widened and is_gguf(module), module.weight.dtype
 
 
 class ComfyLease(WeightLease):
@@ -55,33 +55,43 @@ class ComfyLease(WeightLease):
 
     def linear(self, layer: Layer) -> Weight:
         module = layer.module
-        if layer.int8_dtype is not None:
-            return self._int8(module, layer.int8_dtype)
+        if layer.is_int8:
+            return self._gguf(module) if layer.gguf else self._int8(layer)
         # The host too multiplies in 16 bits while it patches a weight as it casts it.
         if layer.native and not (module.weight_function or module.bias_function):
             return self._native(module)
         dense = self._dense(*self._cast(module, self.dtype))
         return NativeWeight(dense.weight, dense.bias, self._smoothing(module)) if layer.smooths else dense
 
-    def _int8(self, module: Module, dtype: torch.dtype) -> Weight:
-        functions = module.weight_function
-        patches = functions[0] if len(functions) == 1 and isinstance(functions[0], WeightPatches) else None
-        if patches is None or (patches.patches and patches.side_branch is None):
+    def _gguf(self, module: Module) -> Weight:
+        patches = patches_of(module)
+        if patches is None and module.weight.patches:  # the host has loaded the model again, in mid-run
+            notice(_IN_16_BITS)
+            return self._dense(*self._cast(module, self.dtype))
+        weight = widen_gguf(module, self.device, self.dtype)
+        return weight if patches is None else patches.onto(weight)
+
+    def _int8(self, layer: Layer) -> Weight:
+        module = layer.module
+        functions, patches = module.weight_function, patches_of(module)
+        if patches is None or len(functions) > 1:
             patches = None
-            weight, bias = self._cast(module, dtype, requantize=True)
+            weight, bias = self._cast(module, layer.dtype, requantize=True)
         else:
             module.weight_function = []
             try:
-                weight, bias = self._cast(module, dtype, requantize=True)
+                weight, bias = self._cast(module, layer.dtype, requantize=True)
             finally:
                 module.weight_function = functions
-        if isinstance(weight, QuantizedTensor) and is_row_major(weight):
-            scales = weight._params.scale
-            if scales.dtype != torch.float32 or scales.ndim != 2:  # the host takes them as a file has them
-                scales = scales.float().view(-1, 1)
-            return Int8Weight(weight._qdata, scales, bias, None if patches is None else patches.side_branch)
-        dense = self._dense(weight, bias)
-        return dense if patches is None else DenseWeight(patches(dense.weight), bias)
+        if not (isinstance(weight, QuantizedTensor) and is_row_major(weight)):
+            notice(_IN_16_BITS)
+            dense = self._dense(weight, bias)
+            return dense if patches is None else DenseWeight(patches(dense.weight), bias)
+        codes, scales = widen_w4a8(weight) if layer.widened else (weight._qdata, weight._params.scale)
+        if scales.dtype != torch.float32 or scales.ndim != 2:  # the host takes them as a file has them
+            scales = scales.float().view(-1, 1)
+        int8 = Int8Weight(codes, scales, bias)
+        return int8 if patches is None else patches.onto(int8)
 
     def _native(self, module: Module) -> Weight:
         weight, bias = self._cast(module, module.weight.dtype, requantize=True)

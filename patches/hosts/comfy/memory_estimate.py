@@ -7,8 +7,8 @@ from comfy.utils import set_attr
 
 from ...models import family_of
 from ...models.transformer import uncompiled
-from ...settings import NETWORK, Patcher, settings_of
-from ...weights.lora import side_branch_bytes
+from ...settings import Patcher, settings_of
+from . import adapters
 from .host import is_compiled, patches_applied, plan_for
 from .loaded_layers import Slot, layers_in_place, withdraw_layers
 from .other_packs import hidden_code
@@ -47,12 +47,10 @@ def _fuses(model: Patcher, options: dict[str, Any], to_convert: dict[str, Slot] 
 
 
 def _with_share(share: float, model: Patcher, prepare: Any) -> Any:
-    base, linears = model.model, settings_of(model).linears
-    hosts_estimate, layers = model.get_model_object("memory_required"), linears.layers if linears else ()
-    side_branches = sum(side_branch_bytes(model.patches.get(f"{NETWORK}{name}.weight", [])) for name in layers)
+    base, hosts_estimate, ours = model.model, model.get_model_object("memory_required"), sum(adapters.needs(model))
 
     def estimate(*args: Any, **kwargs: Any) -> float:
-        return share * hosts_estimate(*args, **kwargs) + side_branches
+        return share * hosts_estimate(*args, **kwargs) + ours
 
     # The host asks, and then undoes this along with the object patches, as it begins to load.
     displaced = set_attr(base, "memory_required", estimate)

@@ -20,7 +20,7 @@ from ...weights.convert import Converted
 from ...weights.lora import WeightPatches, patches_on
 from ..foreign import Inspector
 from . import convert
-from .formats import is_convrot, why_unconvertible
+from .formats import is_packed, is_rotated, why_unconvertible
 from .host import Comfy, patches_applied
 from .loaded_layers import CLAIM, LoadedLayers, Slot, layers_in_place, withdraw_layers
 from .private import showing
@@ -63,7 +63,7 @@ class Int8Loading(ModelPatcher):
             with patches_applied(self):
                 for path in (NETWORK + name for name in self.linears.layers if name not in self.linears.exact):
                     source = comfy.utils.get_attr(self.model, path)
-                    if is_convrot(getattr(source, "weight", None)):
+                    if is_rotated(source) or is_packed(source):
                         continue
                     if cause := self._why_it_stays(path, source, inspector):
                         notice(f"some linears are not converted to INT8: {cause}")
@@ -162,7 +162,7 @@ class Int8Loading(ModelPatcher):
 
     def _int8_weights(self) -> dict[str, Module]:
         layers = {NETWORK + name: comfy.utils.get_attr(self.model, NETWORK + name) for name in self.linears.layers}
-        return {f"{path}.weight": layer for path, layer in layers.items() if is_convrot(getattr(layer, "weight", None))}
+        return {f"{path}.weight": layer for path, layer in layers.items() if is_rotated(layer)}
 
     def _patches_as_functions(self) -> contextlib.AbstractContextManager[None]:
         """Only the host's loading sees them so. Clones, merges and other packs see the real patches."""

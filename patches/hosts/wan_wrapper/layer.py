@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ....kernels import linear
-from ....kernels.linear.operands import CalledWeight, DenseWeight, Int8Weight, LowRank, Rows, Weight
-from ....kernels.notices import notice
+from ....kernels import linear, requantize
+from ....kernels.linear.operands import CalledWeight, Int8Weight, LowRank, Rows, Weight
 from ...settings import Module
 
 # The wrapper takes only floating-point parameters off the card, so the codes travel as one, four to an element.
@@ -41,9 +40,8 @@ class Int8Layer:
             return Int8Weight(codes, scales, bias)
         if self.ranks:
             return Int8Weight(codes, scales, bias, _side_branch(self, device))
-        notice("layers with a weight patch that is no plain LoRA run in 16 bits, so that it keeps its effect")
-        weight = linear.dequantize_weight(codes, scales, self.compute_dtype)
-        return DenseWeight(self._get_weight_with_lora(weight), bias)
+        difference = self._get_weight_with_lora(torch.zeros_like(codes, dtype=self.compute_dtype))
+        return Int8Weight(*requantize.merge(difference, (codes, scales)), bias)
 
     def set_lora_strengths(self: Module, strengths: list[Any], device: torch.device) -> None:
         """The wrapper calls this as a run begins, once it has given the layer its LoRAs."""

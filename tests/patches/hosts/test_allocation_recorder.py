@@ -11,14 +11,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from harness import models
+from harness import models, weights
 
 
-@pytest.fixture(params=["dense", "sparse", "moved"])
+@pytest.fixture(params=["dense", "sparse", "moved", "merged"])
 def model(request, thyme, monkeypatch):
     source = thyme.with_lora(thyme.model("h3"), models.lora(thyme.state("h3")))
     if request.param == "moved":  # its first forward is repeated
         return thyme.attention(thyme.linears(source), error_budget=1e-4)
+    if request.param == "merged":
+        return thyme.with_lora(thyme.unguarded(source), weights.lokr(thyme.state("h3")))
     if request.param == "dense":
         return thyme.both(source)
     monkeypatch.setattr(thyme.host.module("kernels.sparse"), "_is_faster", lambda *_: True)
@@ -67,6 +69,7 @@ def test_memory_is_freed_in_the_scope_that_took_it(thyme, model, ran):
         return [each.clone() for each in results]
 
     thyme.sample(model)  # tables and kernels that are made once a process
+    thyme.host.module("kernels.linear.exact").rotation.cache_clear()  # this one, each run must make in good time
     lifetimes = Lifetimes(model.load_device)
     thyme.sample(thyme.wrapped(model, wrapper, "diffusion_model"), steps=2)
     assert ran["block"] >= 4

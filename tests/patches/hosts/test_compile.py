@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters, graph_break_reasons
 
-from harness import ROOT, models
+from harness import ROOT, models, weights
 from harness.compare import relative_error
 
 
@@ -78,6 +78,19 @@ def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears
     assert our_breaks() == untraced_linears == []
     if backend == "keep_graph":
         assert sum("int8" in graph.code for graph in graphs) == 1
+
+
+def test_w4a8_and_every_kind_of_adapter_compile_too(host, thyme, graphs, untraced_linears):
+    from comfy.quant_ops import QUANT_ALGOS
+
+    state = thyme.weights("h3", layers=1)
+    model = host.load("compiled-adapters", weights.w4a8(state) if "asym_w4a8_int8" in QUANT_ALGOS else state)
+    model = thyme.unguarded(thyme.with_lora(model, weights.joined_lora(state, 64)))
+    model = thyme.with_lora(model, weights.lokr(state, only="fc2"))
+    expected = thyme.sample(model, size=(64, 64, 5))
+    untraced_linears.clear()
+    assert relative_error(thyme.sample(compile_node(model, "keep_graph"), size=(64, 64, 5)), expected) < 0.01
+    assert our_breaks() == untraced_linears == []
 
 
 def test_a_new_resolution_gets_a_graph_with_fixed_sizes(host, thyme, graphs, untraced_linears):

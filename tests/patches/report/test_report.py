@@ -165,9 +165,9 @@ def test_layers_are_counted_by_form_and_patches_by_means(thyme, sampled):
     difference = {"diffusion_model.blocks.1.self_attn.o.diff": torch.full((256, 256), 0.01)}
     model = thyme.with_lora(thyme.model("wan"), models.lora(state, only="ffn") | difference)
     found = sampled(thyme.both(model, keep_exact="blocks.0.ffn"))
-    assert found["Block linears"] == ["17 INT8", "2 exact, by keep_exact", "1 exact, for a weight patch"]
+    assert found["Block linears"] == ["18 INT8", "2 exact, by keep_exact"]
     assert sorted(found["Weights with LoRAs or other patches"]) == [
-        "1 added to the dequantised weight, in 16 bits",
+        "1 merged into a copy of the INT8 weight, once a pass",
         "2 applied by ComfyUI, outside Thyme's INT8 layers",
         "2 as a 16-bit side branch beside the INT8 weight",
     ]

@@ -3,8 +3,9 @@ import logging
 import pytest
 import torch
 
-from harness import models
+from harness import models, weights
 from harness.compare import relative_error
+from harness.wiring import BACKEND
 
 PLACES = ["resident", "classic", pytest.param("dynamic", marks=pytest.mark.gpu)]
 LAYER = "blocks.0.ffn.0"
@@ -74,31 +75,96 @@ def test_a_new_strength_reads_no_file_and_leaves_the_codes_alone(host, thyme):
     assert torch.equal(thyme.during(strong, codes), thyme.during(base, codes))
 
 
-def other_kind(state, kind):
+def other_kind(state, kind, size=0.4, only=""):
+    if kind == "lokr":
+        return weights.lokr(state, 4, size, only)
     generator, patches = torch.Generator().manual_seed(2), {}
-    plain = models.lora(state)
-    for layer in models.block_linears(state):
-        weight, key = state[f"{layer}.weight"], f"diffusion_model.{layer}"
+
+    def noise(*shape):
+        return torch.randn(shape, generator=generator)
+
+    for layer in (layer for layer in models.block_linears(state) if only in layer):
+        weight, key = state[f"{layer}.weight"].float(), f"diffusion_model.{layer}"
         outputs, inputs = weight.shape
-        if kind == "lokr":
-            patches[f"{key}.lokr_w1"] = torch.randn(4, 4, generator=generator)
-            patches[f"{key}.lokr_w2"] = torch.randn(outputs // 4, inputs // 4, generator=generator) * 0.03
+        if kind == "loha":
+            for pair in "12":
+                patches[f"{key}.hada_w{pair}_a"] = noise(outputs, 4) / 2
+                patches[f"{key}.hada_w{pair}_b"] = noise(4, inputs) * (size * inputs**-0.5) ** 0.5
         elif kind == "difference":
-            patches[f"{key}.diff"] = torch.randn(weight.shape, generator=generator) * 0.03
+            patches[f"{key}.diff"] = noise(outputs, inputs) * size * inputs**-0.5
         elif kind == "dora":
-            patches |= plain | {f"{key}.dora_scale": 1.3 * weight.float().norm(dim=1, keepdim=True)}
+            patches |= models.lora(state, size=size, only=layer)
+            patches[f"{key}.dora_scale"] = (1 + size) * weight.norm(dim=1, keepdim=True)
+        elif kind == "oft":
+            patches[f"{key}.oft_blocks"] = noise(outputs // 16, 16, 16) * size / 8
         else:
-            patches[f"{key}.diff_b"] = torch.randn(outputs, generator=generator) * 0.3
+            patches[f"{key}.diff_b"] = noise(outputs) * size
     return patches
 
 
-@pytest.mark.parametrize("kind", ["lokr", "difference", "dora", "bias"])
-def test_other_kinds_of_patch_keep_their_effect(thyme, notices, kind):
+def report(host, model):
+    return host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(model)[1]
+
+
+@pytest.mark.parametrize("kind", ["lokr", "loha", "difference", "dora", "oft", "bias"])
+def test_other_kinds_of_patch_keep_their_effect_and_the_int8_product(host, thyme, notices, kind):
     model, patches = thyme.model("wan"), other_kind(thyme.state("wan"), kind)
-    assert (
-        effect_error(thyme, "wan", thyme.with_lora(thyme.both(model), patches), thyme.with_lora(model, patches)) < 0.1
+    patched = thyme.with_lora(thyme.both(model), patches)
+    assert effect_error(thyme, "wan", patched, thyme.with_lora(model, patches)) < 0.1
+    assert "20 INT8" in report(host, patched)
+    assert ("20 merged into a copy" in report(host, patched)) == (kind != "bias")
+    assert "16 bits" not in notices()
+
+
+@pytest.mark.parametrize("kind", ["lokr", "loha", "difference", "dora"])
+def test_a_merged_patch_of_a_fifth_of_an_int8_step_moves_a_layer_by_the_right_amount(thyme, kind):
+    import comfy.lora
+
+    base, key = thyme.linears(thyme.model("wan", "int8")), f"diffusion_model.{LAYER}.weight"
+    patched = thyme.with_lora(base, other_kind(thyme.state("wan"), kind, 0.005, LAYER))
+    weight = thyme.state("wan")[f"{LAYER}.weight"].float()
+    x = torch.randn(512, 256, generator=torch.Generator().manual_seed(0))
+    change = x @ (comfy.lora.calculate_weight(patched.patches[key], weight.clone(), key) - weight).T
+    args = (x.to(base.load_device, base.model.get_dtype_inference()),)
+    moved = (thyme.replay(patched, LAYER, args, {}) - thyme.replay(base, LAYER, args, {})).float().cpu()
+    # The host's DoRA adds FP16's epsilon to a norm, which here is a tenth of the change.
+    assert (moved * change).sum() / change.square().sum() == pytest.approx(1, abs=0.15 if kind == "dora" else 0.05)
+
+
+@pytest.mark.parametrize("order", [("lora", "dora", "lokr"), ("lokr", "dora", "lora"), ("lora", "lokr")], ids="-".join)
+def test_patches_of_several_kinds_apply_in_their_order(thyme, order):
+    state, stock = thyme.state("wan"), thyme.model("wan")
+    for kind in order:
+        stock = thyme.with_lora(stock, models.lora(state, seed=5) if kind == "lora" else other_kind(state, kind))
+    args, kwargs, expected = thyme.first_call(stock, LAYER)
+    assert relative_error(thyme.replay(thyme.linears(stock), LAYER, args, kwargs), expected) < 0.02
+
+
+def test_a_model_merge_keeps_the_int8_product(host, thyme):
+    state = thyme.state("wan")
+    other = host.load("other", {name: value.flip(0) if "blocks" in name else value for name, value in state.items()})
+    with torch.inference_mode():
+        stock = thyme.model("wan").clone()
+        stock.add_patches(other.get_key_patches("diffusion_model."), 0.3, 0.7)
+    assert effect_error(thyme, "wan", patched := thyme.both(stock), stock) < 0.1
+    assert "20 INT8" in report(host, patched)
+
+
+@pytest.mark.parametrize("patch", ["both", "linears"])
+def test_joined_adapters_multiply_by_none_of_their_zeros(host, thyme, monkeypatch, patch):
+    backend, ranks = type(host.module("kernels.linear").dispatcher.backends[BACKEND]), set()
+
+    def multiply(self, rows, weight, *rest, multiply=backend.multiply):
+        ranks.update([weight.low_rank.up.shape[1]] if weight.low_rank else [])
+        return multiply(self, rows, weight, *rest)
+
+    monkeypatch.setattr(backend, "multiply", multiply)
+    stock, wire = (
+        thyme.with_lora(thyme.model("h3"), weights.joined_lora(thyme.state("h3"), 64, 0.6)),
+        getattr(thyme, patch),
     )
-    assert ("16 bits" in notices()) == (kind != "bias")
+    assert effect_error(thyme, "h3", wire(stock), stock, wire(thyme.model("h3"))) < 0.1
+    assert ranks == {64}
 
 
 def test_a_lora_on_part_of_a_fused_projection_keeps_its_effect(thyme, notices):
@@ -185,13 +251,12 @@ def test_a_patch_made_for_another_width_is_ignored_as_the_host_ignores_it(host, 
     result, lines = logged(model := thyme.with_lora(thyme.both(thyme.load("wan")), patches))
     assert torch.equal(result, expected)
     assert lines <= hosts_lines
-    report = host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(model)[1]
-    assert "20 INT8" in report
-    assert "20 ignored, as by ComfyUI" in report
+    assert "20 INT8" in report(host, model)
+    assert "20 ignored, as by ComfyUI" in report(host, model)
 
 
 def test_the_reference_backend_with_a_lora_reports_no_fallback(host, thyme, notices):
     model = host.node("ThymeBackendSelector", thyme.both(thyme.load("wan")), attention="reference", linear="reference")
     thyme.sample(model := thyme.with_lora(model, models.lora(thyme.state("wan"))))
-    assert "Fallbacks\n  none" in host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(model)[1]
+    assert "Fallbacks\n  none" in report(host, model)
     assert not notices()

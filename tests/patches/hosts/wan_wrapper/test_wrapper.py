@@ -131,12 +131,13 @@ def test_loras_are_stacked_once_a_run_and_leave_with_the_run(wrapper, calls):
     assert not [name for name, _ in patched.model.named_buffers() if "lora_diff" in name]
 
 
-def test_a_full_difference_runs_in_16_bits_with_a_notice(wrapper, notices):
+def test_a_full_difference_is_merged_into_the_int8_weight(wrapper, calls):
+    merges = calls("kernels.requantize", "merge")
     lora = wrapper.lora({"diffusion_model.blocks.0.ffn.2.diff": 3 * wrapper.kept["blocks.1.ffn.2.weight"]})
     expected = wrapper.sample(wrapper.with_lora(wrapper.load(), lora))
     assert close(wrapper.sample(wrapper.with_lora(wrapper.both(wrapper.model()), lora)), expected)
     assert relative_error(wrapper.stock(), expected) > 3 * SAMPLE_ERROR
-    assert "no plain LoRA" in notices()
+    assert merges
 
 
 def test_the_wrappers_attention_override_wins(wrapper, notices):
