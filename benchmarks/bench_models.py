@@ -26,6 +26,7 @@ from .whole_model import (
     standard,
     sublayers,
     templates,
+    weights,
     wrapper,
 )
 from .whole_model.bench import Bench
@@ -63,6 +64,7 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
             )
             for name in templates.TEMPLATES
         },
+        **weights.cases(bench, workloads),
         "h3-guard": partial(guard.measure, bench, workloads["h3"], workloads["h3"].blocks),
         "wan5b-guard": partial(guard.measure, bench, workloads["wan5b"], 2 if tiny else causal.FULL_DEPTH),
         "first-use": partial(first_use.measure, bench),

@@ -10,11 +10,12 @@ from itertools import product
 
 import torch
 
-from comfy_thyme.kernels import attend_sparse, attention, linear, prepare_kv, quantize_weight
+from comfy_thyme.kernels import attend_sparse, attention, linear, prepare_kv, quantize_weight, requantize
 from comfy_thyme.kernels.attention import norm_rope_kernel
 from comfy_thyme.kernels.attention.norm_rope import NormRope
 from comfy_thyme.kernels.linear.operands import Int8Weight, Modulation, Residual, Rows
 
+from .bench_requantize import operands
 from .inputs import gaussian
 
 BACKENDS = ("thyme", "thyme-mma", "thyme-mma-small")
@@ -27,12 +28,20 @@ def linears(dtype: torch.dtype) -> None:
     plain = Int8Weight(*quantize_weight(dense))
     full = Int8Weight(plain.codes, plain.scales, stream[0].clone(), linear.low_rank(dense[:4], dense[:, :4]))
     residual = Residual(stream, gaussian(2, 264, dtype=dtype), index)
+    joined = plain.beside(linear.side_branch(dense[:192], torch.block_diag(dense[:256, :64], dense[:8, :128])))
     for backend in BACKENDS:
+        linear.apply(Rows(x), joined, residual=residual, out=stream, backend=backend)
         linear.apply(Rows(x, "gelu_tanh"), plain, backend=backend)
         linear.apply(Rows(x.repeat(1, 2), "swiglu"), plain, backend=backend)
         for norm in ("layer", "rms"):
             rows = Rows(x, modulation=Modulation(norm, 1e-6, table, table, index))
             linear.apply(rows, full, residual=residual, out=stream, backend=backend)
+
+
+def requantizings() -> None:
+    for form, width in product((*requantize.FORMATS, "W4A8", "merge"), (256, 2304)):
+        method, arguments, _ = operands(form, 7, width)
+        getattr(requantize.dispatcher.backends["thyme"], method)(*arguments)
 
 
 def attentions(dtype: torch.dtype) -> None:
@@ -69,5 +78,6 @@ if __name__ == "__main__":
         linears(dtype)
         attentions(dtype)
         sparse_attentions(dtype)
+    requantizings()
     torch.cuda.synchronize()
     print("every kernel ran")

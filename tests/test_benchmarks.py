@@ -42,6 +42,7 @@ def report_to(out, *arguments):
         ("attention", "loud-38k-bf16"),
         ("attention", "prepared-fp16"),
         ("attention", "a-sink-with-90-bf16"),
+        ("requantize", "q4_k-5120x5120"),
         ("sparse", "h3"),
         ("convolution", "96x96x480x832"),
         ("norm_rope", "h3-kv-bf16"),
@@ -74,6 +75,13 @@ def test_the_sweep_finds_no_case_over_its_bound(run):
 )
 def test_a_model_benchmark_compares_ours_with_stock(run, case):
     assert run("models", case, "--stacks", "stock", "thyme")[case, "thyme"]["right"]
+
+
+@pytest.mark.usefixtures("host")
+def test_an_adapter_is_timed_against_none(run):
+    row = run("models", "h3-turbo", "--stacks", "stock", "--skip", "*mma", "--steps", "2")["h3-turbo", "thyme"]
+    assert row["right"]
+    assert row["of_plain_time"] > 0
 
 
 @pytest.mark.usefixtures("host")
