@@ -170,6 +170,7 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
     u32 words[64], p[16], product[OUT_WORDS];
     const auto add_biases = [&](Scores& scores) {
       if (SPARSE && stop < 0) scores.add_biases(route.biases(stop + route.summary_blocks()));
+      add_key_biases(scores, a, stop);
     };
     softmax.probabilities(walk.score(words, keys_left, add_biases), p, [&](int step, u32 (&some)[4]) {
       pin(some), wgmma_begin();

@@ -79,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_mma(const Att
     if (lags) meet();
     Scores scores(words, q_scales, key_scale, keys_left);
     if (stop < route.summary_blocks()) scores.add_biases(route.biases(stop));
+    add_key_biases(scores, a, stop);
     if (even == 0) scores.add_weights_to(uneven), scores.add_biases(scales.biases);
     softmax.probabilities(scores, p, [](auto&&...) {});
     multiply<BLOCK, HEAD_DIM>(product, p, ring + reading + TILE_BYTES, biases,

@@ -12,9 +12,11 @@ struct AttentionArgs {
   float* log_totals;      // like q_scales: the base-2 logarithm of softmax's denominator
   i64 queries, heads;
   i64 start, block_queries;  // the first block's first query, and how many each takes
-  const int *order, *routes;  // these three only if SPARSE
+  const int *order, *routes;  // these three only if SPARSE, but see add_key_biases
   const u16* biases;
 };
+static_assert(!(SPARSE && KEY_BIASES), "they share their fields");
+static_assert(!(FP8 && KEY_BIASES), "the FP8 loop has no registers for them");
 
 constexpr float NO_REFERENCE = -3e38f;
 constexpr int OUT_WORDS = HEAD_DIM / 2;
@@ -132,6 +134,16 @@ struct Scores {
     }
   }
 };
+
+// A mask's. `biases` is float16 [batch, blocks, BLOCK], and `routes` [batch, blocks] says which blocks have any.
+DEVICE void add_key_biases(Scores& scores, const AttentionArgs& a, int block) {
+  if constexpr (KEY_BIASES) {
+    u32 item;  // read afresh, as the main loop has no register for it
+    asm volatile("mov.u32 %0, %ctaid.z;" : "=r"(item));
+    const u32 index = item * blocks_of(a.kv.length) + block;
+    if (__any_sync(ALL_LANES, __ldg(a.routes + index))) scores.add_biases(a.biases + index * BLOCK);
+  }
+}
 
 DEVICE u32 pack_probabilities(float a, float b, float c, float d) {
 #if __CUDA_ARCH__ == 800

@@ -9,7 +9,10 @@
 
 enum Target { PLAIN, QUERIES, KEYS, SAGE, CORRECT };
 constexpr int TOKENS = THREADS / 4;
-constexpr bool LOADS_AHEAD = THREADS < 512 && TARGET != CORRECT;  // the others have no registers for the next head
+constexpr bool ONLY_TURNS = TARGET == PLAIN && HEAD_NORM == NO_HEAD_NORM && PAIRS > 0;
+// The others have no registers for the next head, or for the norm's weight beside a whole head's table.
+constexpr bool LOADS_AHEAD = THREADS < 512 && TARGET != CORRECT && !ONLY_TURNS;
+constexpr bool KEEPS_WEIGHT = THREADS < 512 || PAIRS < 64;
 static_assert(TARGET != KEYS || TOKENS == BLOCK / 4, "a block of keys has four scales");
 
 struct NormRopeArgs {
@@ -24,7 +27,7 @@ struct NormRopeArgs {
   float* scales;      // for CORRECT: attention's log_totals
   i64 fp8_values;     // for CORRECT
   double multiplier;  // from a product of rotated Q and K to a logit
-  const u16* mean;    // for SAGE: [batch, heads, HEAD_DIM]
+  const u16* mean;    // for SAGE: [batch, heads, HEAD_DIM]; for CORRECT with KEY_BIASES: attention's biases
   i64 start;          // for KEYS: where the first token goes
   Blocks kv;
   const int* order;  // for KEYS with no norm or RoPE: null, or [heads, tokens], the token to take for each place
@@ -84,7 +87,8 @@ DEVICE void correct_query(const NormRopeArgs& a, Head& v, int head, i64 index, b
   apply_statistic(v, statistic_of(a, head, Q_GAIN), [&](float x, float gain) { return x * gain * multiplier; });
   rotate(v);
   u16* out = static_cast<u16*>(a.out) + index * HEAD_DIM;
-  correct(a.kv, stored_head_of(a, head), v, a.scales[index], a.fp8_values, out, present);
+  const u16* biases = KEY_BIASES ? a.mean + blockIdx.z * ((a.kv.length + BLOCK - 1) / BLOCK * BLOCK) : nullptr;
+  correct(a.kv, stored_head_of(a, head), v, a.scales[index], biases, a.fp8_values, out, present);
 }
 
 DEVICE void write_query(const NormRopeArgs& a, Head& v, int head, i64 index, bool present) {
@@ -189,7 +193,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 || TARGET ==
     Head v;
     UNROLL for (int c = 0; c < CHUNKS; ++c) unpack8<ELEMENT>(inputs[c], v[c]);
     if (LOADS_AHEAD && head + 1 < stop_head) load(head + 1);
-    if constexpr (HEAD_NORM == EACH_HEAD) normalise(v, head_mean_square(v), a.eps, a.weight);
+    // The offset is zero, but the compiler cannot tell, and so loads the weight afresh.
+    if constexpr (HEAD_NORM == EACH_HEAD)
+      normalise(v, head_mean_square(v), a.eps, KEEPS_WEIGHT ? a.weight : a.weight + (head >> 24) * HEAD_DIM);
     if constexpr (HEAD_NORM == ALL_HEADS) normalise(v, mean_square, a.eps, a.weight + head * HEAD_DIM);
     (TARGET == CORRECT ? Rope(table) : rope).turn(v);  // a correction has no registers to keep it in
 

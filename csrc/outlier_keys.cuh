@@ -28,6 +28,7 @@ struct Correction {
   const Blocks& kv;
   const i64 stored_head;
   const float log_total;
+  const u16* biases;  // only with KEY_BIASES: this sequence's, float16
   float top = log_total, total = 1.f;
   Head sums;
 
@@ -53,8 +54,9 @@ struct Correction {
         coarse = fmaf(q[c][e], code_at(codes, e), coarse), fine = fmaf(q[c][e], code_at(finer, e), fine);
     }
     coarse = quad_sum(coarse);
-    const float logit = fmaf(quad_sum(fine), 1 / FINE_STEPS, coarse) * outlier.scale;
-    const float stand_in = fminf(coarse * notes.scales.key[key / 4 % 4], log_total);
+    const auto biased = [&](float logit) { return KEY_BIASES ? logit + Half::unpack(biases[key]).x : logit; };
+    const float logit = biased(fmaf(quad_sum(fine), 1 / FINE_STEPS, coarse) * outlier.scale);
+    const float stand_in = fminf(biased(coarse * notes.scales.key[key / 4 % 4]), log_total);
     const float new_top = fmaxf(top, logit), kept = fast_exp2(top - new_top);
     const float weight = fast_exp2(logit - new_top) - fast_exp2(stand_in - new_top);
     top = new_top, total = fmaf(total, kept, weight);
@@ -74,9 +76,9 @@ struct Correction {
   }
 };
 
-DEVICE void correct(const Blocks& kv, i64 stored_head, const Head& q, float log_total, bool fp8_values, u16* out,
-                 bool present) {
-  Correction row = {kv, stored_head, log_total};
+DEVICE void correct(const Blocks& kv, i64 stored_head, const Head& q, float log_total, const u16* biases,
+                    bool fp8_values, u16* out, bool present) {
+  Correction row = {kv, stored_head, log_total, biases};
   UNROLL for (int c = 0; c < CHUNKS; ++c)
     unpack8<ELEMENT>(*reinterpret_cast<const uint4*>(out + first_channel(c)), row.sums[c]);
   row.take_outlier_keys(q, fp8_values);

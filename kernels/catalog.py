@@ -5,7 +5,7 @@ from itertools import product
 import torch
 
 from . import attention, convolution, linear, requantize, sparse
-from .attention.backend import PRECISIONS
+from .attention.backend import KEY_BIAS, PRECISIONS
 from .attention.blocks import HEAD_DIMS
 from .backend import HALF_DTYPES, Call
 from .jit import Variant
@@ -24,5 +24,6 @@ def variants(arch: int) -> list[Variant]:
         for dim, precision in product(HEAD_DIMS, PRECISIONS):
             call = attention.call_of(device, dtype, dim, precision)
             specs += [attention.dispatcher.spec_for(call), sparse.dispatcher.spec_for(call)]
+            specs.append(attention.dispatcher.spec_for(attention.call_of(device, dtype, dim, precision, (KEY_BIAS,))))
     specs.append(requantize.dispatcher.spec_for(requantize.call_of(device)))
     return list(dict.fromkeys(variant for spec in specs for variant in spec.variants(arch)))

@@ -11,15 +11,16 @@ from torch import Tensor
 from ..backend import Call
 from ..dispatch import Dispatcher
 from ..tensors import check_choice
-from .backend import ACCURATE, CAUSAL, GROUPED, MASK, PRECISIONS, WHOLE, AttentionBackend, Sample
+from .backend import ACCURATE, CAUSAL, GROUPED, KEY_BIAS, MASK, PRECISIONS, WHOLE, AttentionBackend, Sample
 from .checks import check_keys_and_values, check_like, check_mask, check_query_heads, to_nhd
 from .exact import ExactAttention
 from .kitchen import KitchenAttention
+from .masks import key_biases
 from .prepared import PreparedKV
 from .reference import ReferenceAttention
 from .sage import SageAttention, SageHipAttention, SageTritonAttention
 from .thyme import THYME_BACKENDS
-from .trial_spec import AttentionTrialSpec
+from .trial_spec import spec_for
 
 EXACT = ExactAttention()
 BACKENDS: tuple[AttentionBackend, ...] = (
@@ -31,7 +32,7 @@ BACKENDS: tuple[AttentionBackend, ...] = (
     EXACT,
     ReferenceAttention(),
 )
-dispatcher = Dispatcher("attention", BACKENDS, AttentionTrialSpec.of)
+dispatcher = Dispatcher("attention", BACKENDS, spec_for)
 
 
 def call_of(
@@ -45,7 +46,8 @@ def call_of(
 ) -> Call:
     """`size` is the heads of the whole batch, the queries, the keys, and STREAMED or WHOLE."""
     check_choice("precision", precision, PRECISIONS)
-    return Call(device, dtype, dim, (*needs, ACCURATE) if precision == "accurate" else needs, size, lowest_memory)
+    accurate = precision == "accurate" or KEY_BIAS in needs
+    return Call(device, dtype, dim, (*needs, ACCURATE) if accurate else needs, size, lowest_memory)
 
 
 def call_for(q: Tensor, k: Tensor, precision: str, needs: tuple[str, ...] = ()) -> Call:
@@ -71,16 +73,24 @@ def attend(
     precision: str = "fast",
     backend: str = "auto",
 ) -> Tensor:
-    """softmax(q @ k.T * scale + mask) @ v. `mask` and `causal` mean what they mean to PyTorch's attention."""
+    """softmax(q @ k.T * scale + mask) @ v. `mask` and `causal` mean what they mean to PyTorch's attention.
+
+    A mask stays in 8 bits if it is padding or a bias for each key, alike in all heads and in a few ranges of queries.
+    It then has the accurate precision.
+    """
     q, k, v = to_nhd(layout, q=q, k=k, v=v)
     check_keys_and_values(k, v)
     check_like("q", q, k.shape[0], k.shape[3], k.dtype, k.device)
     check_query_heads(q, k.shape[2])
     if mask is not None:
         check_mask(mask, q, k)
-    chosen = choose_for(q, k, backend, precision, (MASK,) * (mask is not None) + (CAUSAL,) * bool(causal))
+    ranges = None if mask is None or causal else key_biases(mask, q.shape[1], k.shape[1])
+    needs = (KEY_BIAS,) if ranges else (MASK,) * (mask is not None) + (CAUSAL,) * bool(causal)
+    chosen = choose_for(q, k, backend, precision, needs)
     if q.numel() == 0 or k.numel() == 0:
         out = torch.zeros_like(q)
+    elif ranges and chosen is not EXACT:
+        out = chosen.attend_biased(q, k, v, softmax_scale(scale, q), ranges)
     elif mask is not None or causal:
         out = chosen.attend_masked(q, k, v, softmax_scale(scale, q), mask, causal)
     else:

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..backend import Backend, Call
+from .masks import BiasedQueries, without_hidden
 from .norm_rope import NO_NORM_ROPE, NormRope
 from .prepared import PreparedKV
 
@@ -14,6 +16,7 @@ SAMPLE_TOKENS = 256
 
 # What a call may need beyond plain attention.
 MASK = "a mask"
+KEY_BIAS = "a bias for each key"  # always with ACCURATE
 CAUSAL = "causal attention"
 GROUPED = "grouped heads"
 ACCURATE = "the accurate precision"
@@ -78,6 +81,11 @@ class AttentionBackend(Backend, ABC):
         """Only for a backend that declares MASK or CAUSAL."""
         raise NotImplementedError
 
+    def attend_biased(self, q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: list[BiasedQueries]) -> Tensor:
+        """Only for a backend that declares KEY_BIAS."""
+        parts = [self.attend_masked(q[:, part], k, v, scale, bias.as_mask(q.dtype), False) for part, bias, _ in ranges]
+        return joined(parts)
+
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
         """An empty PreparedKV with room for `capacity` tokens like the sample's."""
         return PlainKV(self, sample.k, capacity, precision)
@@ -98,6 +106,15 @@ class StreamingBackend(AttentionBackend, ABC):
         kv = self.allocate(Sample.of(k, v, q), k.shape[1], precision)
         kv.fill(k, v, 0)
         return kv.attend(q, scale)
+
+    def attend_biased(self, q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: list[BiasedQueries]) -> Tensor:
+        k, v = without_hidden(k, v, ranges)
+        kv = self.allocate(Sample.of(k, v, q), k.shape[1], "accurate")
+        kv.fill(k, v, 0)
+        del k, v
+        return joined(
+            [kv.attend_biased(q[:, part], scale, bias).mul_(sees.view(-1, 1, 1, 1)) for part, bias, sees in ranges]
+        )
 
 
 class PlainKV(PreparedKV):
@@ -121,6 +138,11 @@ class PlainKV(PreparedKV):
     @property
     def nbytes(self) -> int:
         return self.both.nbytes
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """Along the tokens."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def grown(storage: Tensor, size: int) -> Tensor:

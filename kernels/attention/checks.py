@@ -41,11 +41,15 @@ def check_query_heads(q: Tensor, key_heads: int) -> None:
         raise ValueError(f"q has {q.shape[2]} heads, which is no multiple of the keys' {key_heads}")
 
 
+def broadcasts(mask: Tensor, q: Tensor, k: Tensor) -> bool:
+    sizes = zip(reversed(mask.shape), (k.shape[1], q.shape[1], q.shape[2], q.shape[0]), strict=False)
+    return mask.ndim <= 4 and all(found in (1, expected) for found, expected in sizes)
+
+
 def check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
     check_device(q.device, mask=mask)
     if mask.dtype != torch.bool:
         check_floating("mask", mask)
-    scores = [q.shape[0], q.shape[2], q.shape[1], k.shape[1]]
-    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.ndim > 4 or any(found not in (1, expected) for found, expected in sizes):
+    if not broadcasts(mask, q, k):
+        scores = [q.shape[0], q.shape[2], q.shape[1], k.shape[1]]
         raise ValueError(f"mask {list(mask.shape)} does not broadcast to [batch, heads, queries, keys] = {scores}")

@@ -19,14 +19,19 @@ class ExactRows:
         self.parts: list[Tensor] = []  # [runs, key heads, queries, dim]
         self.log_totals: list[Tensor] = []  # [runs, key heads, queries]
 
-    def add(self, k: Tensor, v: Tensor) -> None:
-        fused = k.dtype in HALF_DTYPES and card_of(k.device).arch in TENSOR_CORE_ARCHS
+    def add(self, k: Tensor, v: Tensor, bias: Tensor | None = None) -> None:
+        """`bias` is finite, [queries, keys]."""
+        fused = bias is None and k.dtype in HALF_DTYPES and card_of(k.device).arch in TENSOR_CORE_ARCHS
         q = self.q.view(1, k.shape[1], -1, k.shape[2])  # query heads that share a key head are more of its queries
         whole = len(k) // _RUN * _RUN
         for tokens, run in ((slice(whole), _RUN), (slice(whole, None), len(k) - whole)):
             if len(k[tokens]):
                 keys, values = (x[tokens].unflatten(0, (-1, run)).transpose(1, 2) for x in (k, v))
-                part, log_total = (_fused if fused else _in_float32)(q, keys, values, self.scale)
+                if fused:
+                    part, log_total = _fused(q, keys, values, self.scale)
+                else:
+                    biases = None if bias is None else bias[:, tokens].repeat(q.shape[2] // len(bias), 1)
+                    part, log_total = _in_float32(q, keys, values, self.scale, biases)
                 self.parts.append(part)
                 self.log_totals.append(log_total)
 
@@ -36,10 +41,10 @@ class ExactRows:
         return merged.view(self.q.shape).transpose(0, 1)
 
 
-def exact_rows(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def exact_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
     """Where K and V are at hand."""
     rows = ExactRows(q, scale)
-    rows.add(k, v)
+    rows.add(k, v, bias)
     return rows.result()
 
 
@@ -50,7 +55,9 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tenso
     return out, log_totals[..., : q.shape[2]]
 
 
-def _in_float32(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _in_float32(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     logits = torch.stack([q[0].float() @ run.float().mT for run in k]) * scale
+    if bias is not None:
+        logits += bias.unflatten(1, (len(k), -1)).transpose(0, 1)[:, None]
     parts = [weights @ run.float() for weights, run in zip(logits.softmax(-1), v, strict=True)]
     return torch.stack(parts), logits.logsumexp(-1)

@@ -11,10 +11,20 @@ class NormRope(NamedTuple):
 
     weight: Tensor | None = None  # in x's dtype: [dim] norms each head, and [heads, dim] all heads together
     eps: float = 1e-6
-    rope: Tensor | None = None  # [batch or 1, tokens, pairs, 2, 2] matrices for the first 2 * pairs channels
+    # Matrices for the first 2 * pairs channels: [batch or 1, tokens, pairs, 2, 2], or with heads after the tokens.
+    rope: Tensor | None = None
     split_half: bool = False  # pairs are (i, i + pairs), not (2i, 2i + 1)
     # float32 [batch, tokens]: each token's mean square over all heads, for an x that holds only some of them
     mean_square: Tensor | None = None
+
+    @property
+    def turns_heads_apart(self) -> bool:
+        return self.rope is not None and self.rope.ndim == 6
+
+    def for_heads(self, heads: slice) -> "NormRope":
+        weight = self.weight[heads] if self.weight is not None and self.weight.ndim == 2 else self.weight
+        rope = self.rope[:, :, heads] if self.rope is not None and self.turns_heads_apart else self.rope
+        return self._replace(weight=weight, rope=rope)
 
     def at(self, tokens: slice | Tensor) -> "NormRope":
         """For some of the tokens."""
@@ -31,10 +41,10 @@ class NormRope(NamedTuple):
             x = (x * (mean_square + self.eps).rsqrt() * self.weight).to(x.dtype)
         if self.rope is None:
             return x
-        pairs = self.rope.shape[2]
+        pairs = self.rope.shape[-3]
         turned, rest = x[..., : 2 * pairs].float(), x[..., 2 * pairs :]
         first, second = turned.chunk(2, -1) if self.split_half else (turned[..., 0::2], turned[..., 1::2])
-        matrices = self.rope[:, :, None]
+        matrices = self.rope if self.turns_heads_apart else self.rope[:, :, None]
         halves = [matrices[..., row, 0] * first + matrices[..., row, 1] * second for row in (0, 1)]
         turned = torch.stack(halves, -2 if self.split_half else -1).flatten(-2)
         return torch.cat([turned.to(x.dtype), rest], -1)

@@ -32,9 +32,10 @@ def variant(
     split_half: bool = False,
     float_table: bool = False,
     tokens: int = _TOKENS_A_BLOCK,
+    key_biases: bool = False,
 ) -> Variant:
-    rope = {"pairs": pairs, "split_half": split_half, "float_table": float_table}
-    return Variant.of("norm_rope", dtype, 4 * tokens, 0, head_dim=dim, target=target, head_norm=norm, **rope)
+    options = {"pairs": pairs, "split_half": split_half, "float_table": float_table, "key_biases": key_biases}
+    return Variant.of("norm_rope", dtype, 4 * tokens, 0, head_dim=dim, target=target, head_norm=norm, **options)
 
 
 @functools.cache
@@ -64,6 +65,11 @@ def apply(x: Tensor, norm_rope: NormRope, out: Tensor | None = None) -> Tensor:
     if out is None and norm_rope.weight is None and norm_rope.rope is None:
         return x
     out = x.new_empty(x.shape) if out is None else out
+    if norm_rope.rope is not None and norm_rope.turns_heads_apart:
+        # The kernel has one table for a token, so each head becomes a token.
+        normed, rope = apply(x, norm_rope._replace(rope=None)).flatten(1, 2)[:, :, None], norm_rope.rope.flatten(1, 2)
+        apply(normed, NormRope(rope=rope, split_half=norm_rope.split_half), out.view(normed.shape))
+        return out
     _write_tokens(*_steps(x, norm_rope), PLAIN, _TOKENS_A_BLOCK, out, None, 0.0, None, None)
     return out
 
@@ -91,9 +97,10 @@ def correct(
     multiplier: float,
     out: Tensor,
     log_totals: Tensor,
+    biases: Tensor | None = None,
 ) -> None:
     """Gives outlier keys their true weight in attention's `out`; see csrc/outlier_keys.cuh."""
-    _correct(*_steps(q, norm_rope), *blocks, length, fp8, multiplier, out, log_totals)
+    _correct(*_steps(q, norm_rope), *blocks, length, fp8, multiplier, out, log_totals, biases)
 
 
 def sage_quantize(
@@ -109,6 +116,8 @@ def sage_quantize(
 
 def fusable(x: Tensor, norm_rope: NormRope) -> tuple[Tensor, NormRope]:
     """Does what the kernel cannot, or needs beforehand. Asking again about the result costs nothing."""
+    if norm_rope.turns_heads_apart:
+        return apply(x, norm_rope), NO_NORM_ROPE
     if norm_rope.rope is not None and norm_rope.rope.shape[2] % 16:
         notice("RoPE on a number of pairs that is no multiple of 16 runs unfused")
         return norm_rope.apply(x), NO_NORM_ROPE
@@ -191,10 +200,13 @@ def _correct(
     multiplier: float,
     out: Tensor,
     log_totals: Tensor,
+    biases: Tensor | None,
 ) -> None:
     groups, blocks = ceil_div(x.shape[1], _TOKENS_A_BLOCK), Blocks(keys, values, notes, statistics)
-    destination = (out, log_totals, fp8, float(multiplier), None, 0, *blocks.fields(length), None)
-    _launch(x, weight, squares, eps, rope, split_half, CORRECT, _TOKENS_A_BLOCK, groups, destination)
+    destination = (out, log_totals, fp8, float(multiplier), biases, 0, *blocks.fields(length), None)
+    _launch(
+        x, weight, squares, eps, rope, split_half, CORRECT, _TOKENS_A_BLOCK, groups, destination, biases is not None
+    )
 
 
 def _launch(
@@ -208,6 +220,7 @@ def _launch(
     group_tokens: int,
     groups: int,
     destination: Sequence[Field],
+    key_biases: bool = False,
 ) -> None:
     x = vectorizable(x)
     batch, tokens, heads, dim = x.shape
@@ -216,13 +229,15 @@ def _launch(
     squares = None if squares is None else squares.contiguous()
     table: tuple[Field, ...] = (None, 0, 0)
     if rope is None:
-        kernel = variant(x.dtype, dim, target, norm, tokens=group_tokens)
+        kernel = variant(x.dtype, dim, target, norm, tokens=group_tokens, key_biases=key_biases)
     else:
         rope = rope if rope.dtype == x.dtype else rope.float()
         rope = vectorizable(rope.flatten(2))
         size = rope.element_size()
         table = (rope, rope.stride(0) * size if rope.shape[0] > 1 else 0, rope.stride(1) * size)
-        kernel = variant(x.dtype, dim, target, norm, rope.shape[2] // 4, split_half, size == 4, group_tokens)
+        kernel = variant(
+            x.dtype, dim, target, norm, rope.shape[2] // 4, split_half, size == 4, group_tokens, key_biases
+        )
     enough_blocks = _BLOCKS_A_MULTIPROCESSOR * card_of(x.device).multiprocessors
     heads_a_block = max(1, min(_MOST_HEADS_A_BLOCK, batch * groups * heads // enough_blocks))
     fields = (x, *x.stride()[:3], tokens, heads, heads_a_block, weight, squares, float(eps), *table, *destination)

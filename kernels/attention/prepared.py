@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from .checks import check_keys_and_values, check_like, to_nhd
+from .masks import KeyBias
 from .norm_rope import NO_NORM_ROPE, NormRope
 
 
@@ -47,6 +48,10 @@ class PreparedKV(ABC):
     @abstractmethod
     def attend(self, q: Tensor, scale: float, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
         """Contiguous NHD attention of at least one query to at least one key, with Q's norm and RoPE on the way in."""
+
+    def attend_biased(self, q: Tensor, scale: float, bias: KeyBias, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
+        """`attend`, for a backend that declares KEY_BIAS, and keys prepared for the accurate precision."""
+        raise NotImplementedError
 
     @property
     @abstractmethod

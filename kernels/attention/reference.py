@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..backend import Support
 from ..tensors import ceil_div
-from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, grown
+from .backend import ACCURATE, GROUPED, KEY_BIAS, Sample, StreamingBackend, grown
+from .masks import KeyBias
 from .norm_rope import NO_NORM_ROPE, NormRope
 from .prepared import PreparedKV
 from .statistics import K_GAIN, K_MEAN, Q_GAIN, V_GAIN, V_MEAN, measure
@@ -125,6 +126,9 @@ class ReferenceKV(PreparedKV):
         out = (out / frozen[V_GAIN] + frozen[V_MEAN]).clamp(-largest, largest).to(q.dtype)
         return out.reshape(self.batch, q.shape[2], -1, self.dim).transpose(1, 2).contiguous()
 
+    def attend_biased(self, q: Tensor, scale: float, bias: KeyBias, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
+        return self.attend(q, scale, norm_rope, lambda _: bias.base2[:, None, None].float())
+
     def outlier_keys(self) -> Tensor:
         """[batch, heads, keys], in whole blocks."""
         return _outliers(_in_groups(self.keys[:, :, : ceil_div(self.length, BLOCK) * BLOCK])).flatten(2)
@@ -157,7 +161,7 @@ class ReferenceKV(PreparedKV):
 
 class ReferenceAttention(StreamingBackend):
     name = "reference"
-    support = Support(widths=(64, 128), features=(GROUPED, ACCURATE))
+    support = Support(widths=(64, 128), features=(GROUPED, ACCURATE, KEY_BIAS))
     automatic, plain = False, True
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:

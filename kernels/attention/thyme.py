@@ -12,8 +12,9 @@ from ..cards import Card, card_of
 from ..jit import Variant, compiler_fault, launch, launch_op, load
 from ..tensors import ceil_div, vectorizable
 from . import norm_rope_kernel
-from .backend import ACCURATE, GROUPED, Sample, StreamingBackend, precision_of
+from .backend import ACCURATE, GROUPED, KEY_BIAS, Sample, StreamingBackend, precision_of
 from .blocks import BLOCK, HEAD_DIMS, Blocks
+from .masks import KeyBias
 from .norm_rope import NO_NORM_ROPE, NormRope
 from .prepared import PreparedKV
 from .statistics import measure_fused
@@ -50,16 +51,21 @@ class ThymeKV(PreparedKV):
         norm_rope: NormRope = NO_NORM_ROPE,
         router: Router | None = None,
         out: Tensor | None = None,
+        bias: KeyBias | None = None,
     ) -> Tensor:
         # Logits are in base 2, and neither rotation was normalised.
         multiplier = scale * math.log2(math.e) / self.dim
         q, norm_rope = norm_rope_kernel.fusable(q, norm_rope)
         codes, scales = norm_rope_kernel.quantize_queries(q, norm_rope, self.blocks.statistics, multiplier)
-        routing = router(codes, scales) if router else (None, None, None)
+        biases, biased = (None, None) if bias is None else bias.in_blocks(self.batch)
+        routing = router(codes, scales) if router else (None, biased, biases)
         out, log_totals = q.new_empty(q.shape) if out is None else out, torch.empty_like(scales)
         _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.tile, self.fp8, *routing)
-        norm_rope_kernel.correct(q, norm_rope, self.blocks, self.length, self.fp8, multiplier, out, log_totals)
+        norm_rope_kernel.correct(q, norm_rope, self.blocks, self.length, self.fp8, multiplier, out, log_totals, biases)
         return out
+
+    def attend_biased(self, q: Tensor, scale: float, bias: KeyBias, norm_rope: NormRope = NO_NORM_ROPE) -> Tensor:
+        return self.attend(q, scale, norm_rope, bias=bias)
 
     @property
     def nbytes(self) -> int:
@@ -70,18 +76,18 @@ class ThymeAttention(StreamingBackend):
     def __init__(self, name: str) -> None:
         self.name, self.hopper, self.query_tile = name, TILES[name].hopper, TILES[name].queries
         archs = (90,) if self.hopper else TENSOR_CORE_ARCHS
-        self.support = Support(("cuda",), archs, HALF_DTYPES, HEAD_DIMS, (GROUPED, ACCURATE))
+        self.support = Support(("cuda",), archs, HALF_DTYPES, HEAD_DIMS, (GROUPED, ACCURATE, KEY_BIAS))
 
     def unavailable(self, card: Card) -> str | None:
         return super().unavailable(card) or compiler_fault(card.arch)
 
     def load(self, call: Call) -> None:
-        for kernel in self.variants(call.dtype, call.width, precision_of(call)):
+        for kernel in self.variants(call.dtype, call.width, precision_of(call), KEY_BIAS in call.needs):
             load(kernel, call.device)
 
-    def variants(self, dtype: torch.dtype, dim: int, precision: str) -> list[Variant]:
+    def variants(self, dtype: torch.dtype, dim: int, precision: str, key_biases: bool = False) -> list[Variant]:
         fp8 = self.uses_fp8(precision)
-        return [variant(self.name, dtype, dim, fp8), values_variant(dtype, dim, fp8)]
+        return [variant(self.name, dtype, dim, fp8, False, key_biases), values_variant(dtype, dim, fp8)]
 
     def allocate(self, sample: Sample, capacity: int, precision: str) -> PreparedKV:
         return ThymeKV(sample, capacity, self.name, self.uses_fp8(precision))
@@ -138,8 +144,8 @@ def _attention(
 ) -> None:
     batch, queries, heads, dim = q.shape
     fields = (*Blocks(keys, values, notes, statistics).fields(length), q, q_scales, out, log_totals, queries, heads)
-    kernel = variant(tile, out.dtype, dim, fp8, routes is not None)
-    if routes is None:
+    kernel = variant(tile, out.dtype, dim, fp8, order is not None, order is None and biases is not None)
+    if order is None or routes is None:
         grids = launches(tile, queries, batch * heads, card_of(q.device).multiprocessors)
     else:
         grids = [(0, TILES[tile].queries, routes.shape[1])]

@@ -31,7 +31,9 @@ TILES = {
 
 
 @functools.cache
-def variant(name: str, dtype: torch.dtype, dim: int, fp8: bool, sparse: bool = False) -> Variant:
+def variant(
+    name: str, dtype: torch.dtype, dim: int, fp8: bool, sparse: bool = False, key_biases: bool = False
+) -> Variant:
     tile = TILES[name]
     shared_bytes = tile.stages * 2 * BLOCK * dim
     if tile.hopper:  # the bias and the queries, with a little for scales and barriers
@@ -41,7 +43,9 @@ def variant(name: str, dtype: torch.dtype, dim: int, fp8: bool, sparse: bool = F
     elif tile.hopper:  # Q's scales
         shared_bytes += tile.queries * 16
     shape = {"head_dim": dim, "queries": tile.queries, "stages": tile.stages}
-    return Variant.of(tile.kernel, dtype, tile.threads, shared_bytes, fp8=fp8, sparse=sparse, **shape)
+    return Variant.of(
+        tile.kernel, dtype, tile.threads, shared_bytes, fp8=fp8, sparse=sparse, key_biases=key_biases, **shape
+    )
 
 
 @functools.lru_cache(maxsize=256)

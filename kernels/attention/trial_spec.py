@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from ..backend import Call
 from ..jit import Variant
 from ..trials.spec import Check, Size, TrialSpec
 from . import norm_rope_kernel, statistics
-from .backend import ACCURATE, STREAMED, WHOLE, AttentionBackend, Sample, precision_of, sample_positions
+from .backend import ACCURATE, KEY_BIAS, STREAMED, WHOLE, AttentionBackend, Sample, precision_of, sample_positions
 from .exact import ExactAttention
 from .hard_inputs import HARD_INPUTS
+from .masks import KeyBias, key_biases
 from .norm_rope import NO_NORM_ROPE, NormRope, rope_table
 from .thyme import THYME_BACKENDS
 
@@ -24,19 +26,18 @@ _CHUNK_TOKENS, _GROUP_HEADS = 8192, 8
 _BOUNDS = {"fast": (0.05, 0.12), "accurate": (0.025, 0.025)}
 _HARD_TOKENS, _HARD_QUERIES, _HARD_BOUND = 1536, 128, 0.06
 _SAGE_GROUPS = {True: (16, 128), False: (32, 64)}  # tokens that share a scale in Q and in K, on Hopper and elsewhere
+_LTX_HEAD_SIZES = (128, 64)  # in the video's self-attention, and wherever the audio takes part
+_PADDED = "Qwen-Image and Z-Image"
 # Head size, norm, RoPE pairs, split-half, float32 table.
 _MODEL_NORM_ROPES = {
     "H3": (128, norm_rope_kernel.EACH_HEAD, 48, True, False),
     "Wan": (128, norm_rope_kernel.ALL_HEADS, 64, False, True),
+    _PADDED: (128, norm_rope_kernel.EACH_HEAD, 64, False, True),
     "H3's decoder": (64, norm_rope_kernel.EACH_HEAD, 32, False, False),
 }
 
 
 class AttentionTrialSpec(TrialSpec):
-    @classmethod
-    def of(cls, call: Call) -> "AttentionTrialSpec":
-        return cls(Call(call.device, call.dtype, call.width, (ACCURATE,) if ACCURATE in call.needs else ()), LADDER)
-
     def variants(self, arch: int) -> list[Variant]:
         dtype, dim = self.call.dtype, self.call.width
         ours = [backend for backend in THYME_BACKENDS if arch == 90 or not backend.hopper]
@@ -52,7 +53,10 @@ class AttentionTrialSpec(TrialSpec):
             norm_rope = partial(norm_rope_kernel.variant, dtype, dim)
             found += [norm_rope(target, *steps) for target in targets]
             found += [norm_rope(norm_rope_kernel.SAGE, *steps, tokens=tokens) for tokens in _SAGE_GROUPS[arch == 90]]
-        return found
+        plain = partial(norm_rope_kernel.variant, dtype, target=norm_rope_kernel.PLAIN)
+        ltx = [plain(dim, norm=norm_rope_kernel.ALL_HEADS)]
+        ltx += [plain(size, pairs=size // 2, split_half=True) for size in _LTX_HEAD_SIZES]
+        return found + ltx * (dim == _LTX_HEAD_SIZES[0])
 
     def checks(self) -> Iterator[Check]:
         ordinary, loud = _BOUNDS[precision_of(self.call)]
@@ -77,6 +81,15 @@ class AttentionTrialSpec(TrialSpec):
         for model, norm_rope in self._norm_ropes(300, 2).items():
             run = partial(self._streamed, q_norm_rope=norm_rope, k_norm_rope=norm_rope)
             yield self._check(f"the norm and RoPE of {model}", run, q, k, v, ordinary, norm_rope)
+        yield from self._ltx_checks()
+
+    def _ltx_checks(self) -> Iterator[Check]:
+        """Each of its heads has a RoPE table, so Q and K are finished in passes of their own."""
+        for size in _LTX_HEAD_SIZES if self.call.width == _LTX_HEAD_SIZES[0] else ():
+            x, weight = self.noise(1, 75, 3, size), 1 + self.noise(3, size) / 8 if size == self.call.width else None
+            norm_rope = NormRope(weight, 1e-5, rope_table(3 * self.noise(1, 75, 3, size // 2)), split_half=True)
+            run = methodcaller("apply_norm_rope", x, norm_rope)
+            yield Check(f"the RoPE of LTX-2's heads of {size}", (x,), run, norm_rope.apply(x).float().cpu(), 0.01)
 
     def workload(self, size: Size) -> Callable[[AttentionBackend], object]:
         heads, queries, keys, manner = size
@@ -158,6 +171,73 @@ class AttentionTrialSpec(TrialSpec):
             kv.fill(k[:, part], v[:, part], part.start, k_norm_rope.at(part))
         # A block hands each chunk on, and joins none. The checks have only one.
         return [kv.attend(q[:, part], self._scale, q_norm_rope.at(part)) for part in _chunks(q)][-1]
+
+
+class KeyBiasTrialSpec(AttentionTrialSpec):
+    """Masks have kernels of their own. Only a run that has a mask waits for them, or can lose them."""
+
+    def variants(self, arch: int) -> list[Variant]:
+        dtype, dim, precision = self.call.dtype, self.call.width, precision_of(self.call)
+        ours = [backend for backend in THYME_BACKENDS if arch == 90 or not backend.hopper]
+        correction = partial(norm_rope_kernel.variant, dtype, dim, norm_rope_kernel.CORRECT, key_biases=True)
+        found = [variant for backend in ours for variant in backend.variants(dtype, dim, precision, True)]
+        return [*found, correction(), *[correction(*_MODEL_NORM_ROPES[_PADDED][1:])] * (dim == 128)]
+
+    def checks(self) -> Iterator[Check]:
+        ordinary, loud = _BOUNDS[precision_of(self.call)]
+        q, k, v = map(among_nans, self._qkv(193, 1400, heads=4, key_heads=2, batch=2))
+        keys = torch.arange(1400, device=q.device)
+        padding = torch.stack([keys >= 140, (keys < 300) | (keys > 1390)])[:, None, None]
+        yield self._biased_check("padding", q, k, v, padding, ordinary)
+        biases = self.noise(2, 1, 1, 1400) * (keys // 128 % 3 != 1)
+        yield self._biased_check("a bias for each key", q, k, v, biases, ordinary)
+        guides = self.noise(1, 1, 193, 1400).zero_()
+        guides[..., :150, 1000:], guides[..., 150:, :1000] = -1.5, 1.5
+        yield self._biased_check("biases for ranges of queries and keys", q, k, v, guides, ordinary)
+        uneven = v * torch.where(keys % 300 == 7, 0.01, 1)[:, None, None].to(v.dtype)
+        yield self._biased_check("biases in uneven blocks", q, k, uneven, biases, ordinary)
+        louder, hiding = k.clone(), guides.clone()
+        louder[:, 1077] *= 100
+        hiding[..., :150, 1077] = -torch.inf
+        yield self._biased_check("an outlier key that some queries do not see", q, louder, v, hiding, loud)
+        if norm_rope := self._norm_ropes(193, 4).get(_PADDED):
+            run = partial(self._prepared_biased, q=q, k=louder, v=v, mask=hiding[:, :, :1], norm_rope=norm_rope)
+            expected = self._expected(norm_rope.apply(q), louder, v, hiding[:, :, :1])
+            yield Check(f"a mask with the norm and RoPE of {_PADDED}", (q, louder, v), run, expected, loud)
+        yield from self._ltx_checks()
+
+    def workload(self, size: Size) -> Callable[[AttentionBackend], object]:
+        heads, queries, keys = size
+        q, k, v = (self.bulk(1, tokens, heads, self.call.width) for tokens in (queries, keys, keys))
+        return partial(self._biased, q=q, k=k, v=v, mask=torch.arange(keys, device=q.device) < keys - keys // 8)
+
+    def _biased_check(self, name: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bound: float) -> Check:
+        run = partial(self._biased, q=q, k=k, v=v, mask=mask)
+        return Check(name, (q, k, v), run, self._expected(q, k, v, mask), bound)
+
+    def _expected(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        q, k, v = (x.float().cpu() for x in (q, k, v))
+        return ExactAttention().attend_masked(q, k, v, self._scale, mask.cpu(), False)
+
+    def _biased(self, backend: AttentionBackend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        ranges = key_biases(mask, q.shape[1], k.shape[1])
+        assert ranges is not None
+        return backend.attend_biased(q, k, v, self._scale, ranges)
+
+    def _prepared_biased(
+        self, backend: AttentionBackend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, norm_rope: NormRope
+    ) -> Tensor:
+        if not backend.streams_tokens:
+            return self._biased(backend, backend.apply_norm_rope(q, norm_rope), k, v, mask)
+        kv = backend.allocate(Sample.of(k, v), k.shape[1], precision_of(self.call))
+        kv.fill(k, v, 0)
+        return kv.attend_biased(q, self._scale, KeyBias.of(mask[:, 0, 0]), norm_rope)
+
+
+def spec_for(call: Call) -> AttentionTrialSpec:
+    needs = tuple(each for each in (KEY_BIAS, ACCURATE) if each in call.needs)
+    shared = Call(call.device, call.dtype, call.width, needs)
+    return KeyBiasTrialSpec(shared, LADDER[:3]) if KEY_BIAS in call.needs else AttentionTrialSpec(shared, LADDER)
 
 
 def _chunks(x: Tensor) -> list[slice]:

@@ -24,6 +24,11 @@ def projection_and_norm_rope(model, tokens, dtype, device, batch=1, heads=3):
     rope = rope_table(angles)
     if model == "h3":
         norm_rope = NormRope((1 + gaussian(128) / 8).to(dtype), 1e-5, rope.to(dtype), split_half=True)
+    elif model == "qwen":
+        norm_rope = NormRope((1 + gaussian(128) / 8).to(dtype), 1e-6, rope)
+    elif model == "ltx":
+        each_heads = rope_table(gaussian(batch, tokens, heads, 64) * 3).to(dtype)
+        norm_rope = NormRope((1 + gaussian(heads, 128) / 8).to(dtype), 1e-5, each_heads, split_half=True)
     else:
         norm_rope = NormRope((1 + gaussian(heads, 128) / 8).to(dtype), 1e-6, rope)
     return (gaussian(batch, tokens, 3, heads, 128) * 3).to(dtype).unbind(2), norm_rope
@@ -40,7 +45,7 @@ def test_the_unfused_steps_are_the_hosts():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["h3", "wan"])
+@pytest.mark.parametrize("model", ["h3", "wan", "qwen", "ltx"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_norm_and_rope_match_pytorch(model, dtype):
     (q, _, _), norm_rope = projection_and_norm_rope(model, 333, dtype, "cuda", batch=2, heads=11)
@@ -48,7 +53,7 @@ def test_norm_and_rope_match_pytorch(model, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["h3", "wan"])
+@pytest.mark.parametrize("model", ["h3", "wan", "qwen", "ltx"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", LENGTHS)
 def test_fused_codes_and_scales_are_the_unfused_ones_bit_for_bit(model, dtype, tokens):
