@@ -185,7 +185,9 @@ LTX2 = Architecture("LTXAV", dict(
     rope_type="split", connector_num_attention_heads=2, connector_num_layers=1, use_middle_indices_grid=True,
     causal_temporal_positioning=True,
 ), 512, 128, 32, 8, (256, 288, 25))
-LTX2_3 = LTX2.but(apply_gated_attention=True, cross_attention_adaln=True)
+LTX2_3 = LTX2.but(
+    apply_gated_attention=True, cross_attention_adaln=True, audio_num_attention_heads=8, audio_cross_attention_dim=512
+)
 VACE = Architecture(
     "WAN21_Vace", _WAN | dict(model_type="vace", vace_layers=2, vace_in_dim=96), 4096, 16, 8, 4, (128, 160, 13)
 )

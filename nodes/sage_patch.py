@@ -16,7 +16,7 @@ class ThymeSagePatch(io.ComfyNode):
             description="Runs self-attention in 8 bits, a chunk at a time. SageAttention need not be installed.",
             search_aliases=["sage attention", "sageattention", "int8 attention", "speed up", "low vram"],
             inputs=[
-                model_input("Any model, WanVideoWrapper's too. ComfyUI's Wan and MiniMax H3 also save memory."),
+                model_input("Any model, WanVideoWrapper's too. Wan, MiniMax H3 and LTX-2 also save memory."),
                 io.Combo.Input(
                     "precision",
                     options=list(patches.PRECISIONS),

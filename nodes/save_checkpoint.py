@@ -19,7 +19,7 @@ class ThymeSaveCheckpoint(io.ComfyNode):
             inputs=[
                 io.Model.Input(
                     "model",
-                    tooltip="A Wan or MiniMax H3 model, from its loader or from Thyme INT8 Linears, whose keep_exact "
+                    tooltip="Any transformer, from its loader or from Thyme INT8 Linears, whose keep_exact "
                     "then counts. Its LoRAs are not saved.",
                 ),
                 io.String.Input(

@@ -34,6 +34,8 @@ class Choice:
         self.traceable = all(map(self.host.is_traceable, parts))
         self.names, _ = _parameters(replacement.hosts_method)
         self.known, self.knows_any = _parameters(type(replacement).forward)
+        if replacement.arguments:
+            self.known, self.knows_any = (*self.known, *replacement.arguments), False
         forwards = {type(part).forward for part in (replacement.module, *parts)} if replacement.reimplements else ()
         self.skipped_patches = {kind for each in forwards for kind in _patch_kinds(each)} - {*replacement.patches}
 
@@ -80,7 +82,10 @@ class Plan:
         for choice in self.choices:
             if choice not in fell_back and choice.replacement.level in (BLOCK, ATTENTION, MLP):
                 levels[choice.block].append(choice.replacement.level)
-        return {name: [BLOCK] if BLOCK in found else found for name, found in levels.items()}
+        for choice in self.choices:  # a block that has several methods is fused only if all are
+            if choice in fell_back and choice.replacement.level == BLOCK:
+                levels[choice.block] = [each for each in levels[choice.block] if each != BLOCK]
+        return {name: [BLOCK] if BLOCK in found else [*dict.fromkeys(found)] for name, found in levels.items()}
 
     def needs_little_memory(self, options: Options, traced: bool) -> bool:
         """A model that caches its keys has that cache for its memory, which the host's estimate leaves out."""
@@ -97,7 +102,7 @@ def make_plan(network: Module, family: Family, config: Config) -> Plan:
     block_of = {part: name for name, block in blocks.items() for part in block.modules()}
     inspector = Inspector(host.packages)
     loop = inspector.watch_methods([network], [name for name in family.loop_methods if hasattr(network, name)])
-    calls = inspector.watch_methods([*blocks.values()], ["forward"], hooks=True)
+    calls = inspector.watch_methods([*blocks.values()], family.block_methods, hooks=True)
     config = replace(config, loop_patched_by=loop, blocks_patched_by=calls)
     contexts = {name: BlockContext(config) for name in blocks}
     wanted = set(settings.linears.layers if settings.linears else ())
@@ -110,7 +115,7 @@ def make_plan(network: Module, family: Family, config: Config) -> Plan:
     if settings.precision or settings.linears:
         passed = parity.passing_forwards(family, network, config, inspector)
         for name, block in blocks.items():
-            forwards = family.block_forwards(network, block, contexts[name])
+            forwards = _best_of_each(family.block_forwards(network, block, contexts[name]), passed)
             found += [(name, forward) for forward in (*_called_mlps(forwards, passed), *forwards)]
             if settings.fuses_blocks and all(forward.level != BLOCK for forward in forwards):
                 notes.append(f"{type(block).__name__} runs {host.name}'s own forward: Thyme does not fuse its kind")
@@ -126,9 +131,18 @@ def _linear_forwards(layer: Module, context: BlockContext) -> list[Replacement]:
     return [Relay(layer, context, source), LinearForward(source, context, layer)]
 
 
+def _best_of_each(forwards: list[Replacement], passed: set[type] | None) -> list[Replacement]:
+    """Where the host's versions differ, a family has a forward for each, and the parity check picks."""
+    best: dict[tuple[Module, str], Replacement] = {}
+    for each in forwards:
+        if (key := (each.module, each.method)) not in best or type(each) in (passed or ()):
+            best[key] = each
+    return list(best.values())
+
+
 def _called_mlps(forwards: list[Replacement], passed: set[type] | None) -> list[Replacement]:
     mlps = [each.mlp for each in forwards if isinstance(each, MlpForward) and type(each) in (passed or ())]
-    return [CalledMlp(mlp) for mlp in mlps if mlp.context.host.source_of(mlp.linears[1])]
+    return [CalledMlp(mlp) for mlp in mlps if mlp.context.host.source_of(mlp.linears[-1]) and len(mlp.linears) == 2]
 
 
 def _why_barred(forward: Replacement, inspector: Inspector, patched_by: Watch, passed: set[type] | None) -> str | None:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from ...kernels.attention.backend import joined
+from ...kernels.attention.exact_rows import ExactRows
 from ...kernels.attention.norm_rope import NO_NORM_ROPE, NormRope
-from ...kernels.linear.operands import Rows
-from .sequence import OUTPUT, K, Q, Sequence, Span, V
+from .sequence import K, Q, QueryRange, Sequence, Span, V
 
 # What a backend holds for each channel of a head group: K, V and the output, their normed copies, and the codes.
 _GROUP_TENSORS = 6
@@ -24,7 +25,7 @@ def attend(sequence: Sequence) -> None:
     if sequence.sampled is not None:
         sequence.sample_outputs(attended[sequence.sampled.index], None)
     for span, part in chunks:
-        span.sublayer.write(part, Rows(attended[span.in_sequence(part)]), span.weights[OUTPUT], context)
+        sequence.write(span, part, attended[span.in_sequence(part)])
 
 
 def _attend_in_groups(sequence: Sequence, chunks: Chunks, like: Tensor) -> Tensor:
@@ -36,6 +37,8 @@ def _attend_in_groups(sequence: Sequence, chunks: Chunks, like: Tensor) -> Tenso
         for (span, part), rows in zip(chunks, inputs, strict=True):
             some = span.weights[weight].outputs(heads.start * size, heads.stop * size)
             sequence.context.project(rows, some, out[span.in_sequence(part)])
+            if weight == V:
+                span.gained(out[span.in_sequence(part), None], part)
         return out.view(1, len(out), -1, size)
 
     every_head = slice(0, sequence.heads)
@@ -51,8 +54,8 @@ def _attend_in_groups(sequence: Sequence, chunks: Chunks, like: Tensor) -> Tenso
             q[:, :, group],
             _unpadded(spans, project(K, group) if k is None else k[:, :, group]),
             _unpadded(spans, project(V, group)),
-            _for_heads(q_norm_rope, group),
-            _for_heads(k_norm_rope, group),
+            q_norm_rope.for_heads(group),
+            k_norm_rope.for_heads(group),
             group,
         )
     return q
@@ -80,9 +83,9 @@ def _attend_group(
     sequence: Sequence, q: Tensor, k: Tensor, v: Tensor, q_norm_rope: NormRope, k_norm_rope: NormRope, heads: slice
 ) -> Tensor:
     backend, context, k_norm_rope = sequence.backend, sequence.context, k_norm_rope.at(slice(k.shape[1]))
-    if backend.name == "exact":
+    if backend.name == "exact" or any(span.ranges for span in sequence.spans):
         q, k = backend.apply_norm_rope(q, q_norm_rope), backend.apply_norm_rope(k, k_norm_rope)
-        return context.config.exact_attention(q.flatten(2), k.flatten(2), v.flatten(2), q.shape[2]).view(q.shape)
+        return _attend_by_ranges(sequence, q, k, v, heads)
     out = backend.attend_with_norm_rope(q, k, v, q_norm_rope, k_norm_rope, q.shape[3] ** -0.5, context.precision)
     if sequence.sampled and sequence.sampled_q is not None:
         found, keys = out[0, sequence.sampled.index], backend.apply_norm_rope(k, k_norm_rope)[0]
@@ -92,10 +95,28 @@ def _attend_group(
     return out
 
 
+def _attend_by_ranges(sequence: Sequence, q: Tensor, k: Tensor, v: Tensor, heads: slice) -> Tensor:
+    """Q and K are finished. Of the backends that go by heads, only exact attention takes a bias."""
+    backend, context, scale, parts = sequence.backend, sequence.context, q.shape[3] ** -0.5, []
+    ranges = [each._replace(queries=span.in_sequence(each.queries)) for span, each in sequence.query_ranges()]
+    for queries, bias, more in ranges if any(span.ranges for span in sequence.spans) else [QueryRange(slice(None))]:
+        keys, values = (
+            (k, v) if more is None else (torch.cat([x, y[:, :, heads]], 1) for x, y in zip((k, v), more, strict=True))
+        )
+        if backend.name == "exact":
+            mask = None if bias is None else bias.as_mask(q.dtype)
+            flat = (x.flatten(2) for x in (q[:, queries], keys, values))
+            parts.append(context.config.exact_attention(*flat, q.shape[2], mask).unflatten(2, q.shape[2:]))
+        else:
+            parts.append(backend.attend(q[:, queries], keys, values, scale, context.precision))
+    out = joined(parts)
+    if sequence.sampled and sequence.sampled_q is not None:
+        exact = ExactRows(sequence.sampled_q[:, heads], scale)
+        exact.add(k[0], v[0])
+        sequence.add_more_keys(exact, heads)
+        sequence.sampled.attention(out[0, sequence.sampled.index], exact.result(), heads.start > 0)
+    return out
+
+
 def _spans_heads(norm_rope: NormRope) -> bool:
     return norm_rope.weight is not None and norm_rope.weight.ndim == 2
-
-
-def _for_heads(norm_rope: NormRope, heads: slice) -> NormRope:
-    weight = norm_rope.weight
-    return norm_rope if weight is None or weight.ndim == 1 else norm_rope._replace(weight=weight[heads])

@@ -10,7 +10,7 @@ from ...kernels.linear.operands import Rows
 from . import waves
 from .chunks import KEY_BLOCK
 from .kv_cache import KVCache
-from .sequence import OUTPUT, K, Q, Sequence, Span, V
+from .sequence import GATES, K, Q, QueryRange, Sequence, Span
 
 
 def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
@@ -24,27 +24,37 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
     row_bytes = source.shape[1] + sequence.heads * sequence.head_size * (2 * source.element_size() + 1)
     # Cached keys are no longer there to attend to exactly.
     exact = None if sequence.sampled_q is None or kv.length else ExactRows(sequence.sampled_q, kv.dim**-0.5)
+    bias = None if exact is None else sequence.sampled_bias()
     whole: dict[int, Rows] = {}  # a segment of one chunk is quantised only once
     for span in (span for span in sequence.spans if span.keys):
         keys = span.sublayer.source[: span.keys]
         for part in chunks.chunks_beside_keys(keys, row_bytes, (projection, projection), early=kv.length % KEY_BLOCK):
             rows = span.sublayer.read(part)
-            _fill(sequence, span, kv, rows, part, exact)
+            _fill(sequence, span, kv, rows, part, exact, bias)
             if part.stop - part.start == len(span.sublayer.source):
                 whole[span.start] = rows
             del rows
+    if exact is not None:
+        sequence.add_more_keys(exact)
     expected = None if exact is None else exact.result()
-    del exact  # its parts would add to the peak
+    del exact, bias  # its parts would add to the peak
 
     tilings, found = (projection, waves.of_attention(tile, sequence.heads, kv.dim, kv.length), output), []
-    for span in sequence.spans:
-        kept, source = whole.pop(span.start, None), span.sublayer.source
-        for part in [slice(0, len(source))] if kept else chunks.chunks_beside_keys(source, row_bytes, tilings, tile):
-            attended = _attend(sequence, span, kv, kept or span.sublayer.read(part), part)
+    length = kv.length
+    for span, each in sequence.query_ranges():
+        kept, first = whole.pop(span.start, None) if len(span.ranges) < 2 else None, each.queries.start
+        kv.truncate(length)
+        if each.more is not None:
+            kv.fill(*each.more, length)
+        source = span.sublayer.source[each.queries] if span.ranges else span.sublayer.source
+        for chunk in [slice(0, len(source))] if kept else chunks.chunks_beside_keys(source, row_bytes, tilings, tile):
+            part = slice(first + chunk.start, first + chunk.stop)
+            gated = kept or (span.sublayer.read(part) if len(span.weights) > GATES else None)
+            attended = _attend(sequence, span, each, kv, gated or span.sublayer.read(part), part)
             if sequence.sampled is not None:
                 found.append(attended[sequence.sampled.within(span.in_sequence(part))[1]])
-            span.sublayer.write(part, Rows(attended), span.weights[OUTPUT], sequence.context)
-            del attended  # before the next chunk's is made
+            sequence.write(span, part, attended, gated)
+            del attended, gated  # before the next chunk's are made
     if sequence.sampled is not None:
         sequence.sample_outputs(torch.cat(found), expected)
 
@@ -52,7 +62,8 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
 def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int) -> PreparedKV:
     """It holds nothing but a cache's earlier frames."""
     if cache is None:
-        return _allocate(sequence, sequence.keys)
+        more = (each.more[0].shape[1] for span in sequence.spans for each in span.ranges if each.more)
+        return _allocate(sequence, sequence.keys + max((0, *more)))
     if cache["end"]:
         cache.prepared[item].truncate(cache["end"])
     else:
@@ -62,19 +73,35 @@ def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int) -> PreparedK
 
 
 def _allocate(sequence: Sequence, capacity: int) -> PreparedKV:
-    return sequence.backend.allocate(sequence.sample(), capacity, sequence.context.precision)
+    return sequence.backend.allocate(sequence.sample(), capacity, sequence.precision)
 
 
-def _fill(sequence: Sequence, span: Span, kv: PreparedKV, rows: Rows, part: slice, exact: ExactRows | None) -> None:
-    k, norm_rope = sequence.project(rows, span.weights[K]), span.k_norm_rope.at(part)
-    if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
-        k, norm_rope = sequence.backend.apply_norm_rope(k, norm_rope), NO_NORM_ROPE
-    v = sequence.project(rows, span.weights[V])
-    kv.fill(k, v, kv.length, norm_rope)
+def _fill(
+    sequence: Sequence,
+    span: Span,
+    kv: PreparedKV,
+    rows: Rows,
+    part: slice,
+    exact: ExactRows | None,
+    bias: Tensor | None,
+) -> None:
+    place = slice(kv.length, kv.length + part.stop - part.start)
+    if sequence.whole is not None:
+        k, v, norm_rope = sequence.whole[0][:, place], sequence.whole[1][:, place], NO_NORM_ROPE
+    else:
+        k, norm_rope = sequence.project(rows, span.weights[K]), span.k_norm_rope.at(part)
+        if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
+            k, norm_rope = sequence.backend.apply_norm_rope(k, norm_rope), NO_NORM_ROPE
+        v = sequence.values(span, rows, part)
+    kv.fill(k, v, place.start, norm_rope)
     if exact is not None:
-        exact.add(k[0], v[0])
+        exact.add(k[0], v[0], None if bias is None else bias[:, place])
 
 
-def _attend(sequence: Sequence, span: Span, kv: PreparedKV, rows: Rows, part: slice) -> Tensor:
-    attended = kv.attend(sequence.project(rows, span.weights[Q]), kv.dim**-0.5, span.q_norm_rope.at(part))
+def _attend(sequence: Sequence, span: Span, queries: QueryRange, kv: PreparedKV, rows: Rows, part: slice) -> Tensor:
+    scale, norm_rope = kv.dim**-0.5, span.q_norm_rope.at(part)
+    if queries.bias is None:
+        attended = kv.attend(sequence.project(rows, span.weights[Q]), scale, norm_rope)
+    else:
+        attended = kv.attend_biased(sequence.project(rows, span.weights[Q]), scale, queries.bias, norm_rope)
     return attended.view(attended.shape[1], -1)

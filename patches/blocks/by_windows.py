@@ -5,13 +5,17 @@ from torch import Tensor
 
 from ...kernels.attention.exact_rows import exact_rows
 from ...kernels.attention.peer import normed
-from ...kernels.linear.operands import Rows
 from ...kernels.sparse.backend import SparseBackend, Sparsity
-from .sequence import OUTPUT, K, Q, Sequence, Span, V
+from .sequence import Q, Sequence, Span
 
 
 def attend(sequence: Sequence, backend: SparseBackend, sparsity: Sparsity) -> None:
-    scale, held = sequence.head_size**-0.5, _keys_and_values(sequence)
+    scale, like = sequence.head_size**-0.5, sequence.spans[-1].sublayer.source
+    if sequence.whole is None:
+        held = [like.new_empty(1, sequence.keys, sequence.heads, sequence.head_size) for _ in range(2)]
+        sequence.keys_and_values(*held)
+    else:
+        held = list(sequence.whole)
     expected = None if sequence.sampled_q is None else exact_rows(sequence.sampled_q, held[0][0], held[1][0], scale)
     kv, found = backend.prepare(held, sequence.sample(), sparsity, scale, sequence.context.precision), []
     for window in backend.windows(sequence.spans[-1].in_sequence().stop, sparsity.dense):
@@ -22,26 +26,10 @@ def attend(sequence: Sequence, backend: SparseBackend, sparsity: Sparsity) -> No
         for (span, part), rows in zip(
             pieces, attended.split([part.stop - part.start for _, part in pieces]), strict=True
         ):
-            span.sublayer.write(part, Rows(rows), span.weights[OUTPUT], sequence.context)
+            sequence.write(span, part, rows)
         del attended, rows  # before the next window's are made
     if sequence.sampled is not None:
         sequence.sample_outputs(torch.cat(found), expected)
-
-
-def _keys_and_values(sequence: Sequence) -> list[Tensor]:
-    like, filled = sequence.spans[-1].sublayer.source, 0
-    k, v = (like.new_empty(1, sequence.keys, sequence.heads, sequence.head_size) for _ in range(2))
-    # A chunk holds x's codes and K, and gets half of the usual room.
-    row_bytes = 2 * (like.shape[1] + sequence.heads * sequence.head_size * like.element_size())
-    for span in (span for span in sequence.spans if span.keys):
-        source = span.sublayer.source[: span.keys]
-        for part in sequence.context.config.chunks.chunks_beside_keys(source, row_bytes, sequence.tilings[:1] * 2):
-            rows, place = span.sublayer.read(part), slice(filled + part.start, filled + part.stop)
-            normed(sequence.project(rows, span.weights[K]), span.k_norm_rope.at(part), k[:, place])
-            sequence.context.project(rows, span.weights[V], v[0, place].flatten(1))
-            del rows
-        filled += span.keys
-    return [k, v]
 
 
 def _pieces(sequence: Sequence, window: slice) -> list[tuple[Span, slice]]:

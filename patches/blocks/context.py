@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ...kernels import attention, linear, sparse
-from ...kernels.attention.backend import STREAMED, AttentionBackend
+from ...kernels.attention.backend import KEY_BIAS, STREAMED, AttentionBackend
+from ...kernels.attention.exact_rows import exact_rows
+from ...kernels.attention.masks import BiasedQueries, bias_of_queries
 from ...kernels.backend import Call
 from ...kernels.linear.operands import Residual, Rows, Weight
 from ...kernels.notices import notice
@@ -19,9 +21,9 @@ from .host import Host
 from .layout import UNKNOWN, Layout
 
 
-def torch_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def torch_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     q, k, v = (x.unflatten(2, (heads, -1)) for x in (q, k, v))
-    return attention.EXACT.attend(q, k, v, q.shape[3] ** -0.5, "accurate").flatten(2)
+    return attention.EXACT.attend_masked(q, k, v, q.shape[3] ** -0.5, mask, False).flatten(2)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Config:
     device: torch.device
     dtype: torch.dtype
     chunks: ChunkPlanner
-    exact_attention: Callable[[Tensor, Tensor, Tensor, int], Tensor] = torch_attention  # on [batch, tokens, width]
+    exact_attention: Callable[..., Tensor] = torch_attention  # on [batch, tokens, width]
     loop_patched_by: Callable[[], str | None] = str  # the network's methods that pass the residual on
     blocks_patched_by: Callable[[], str | None] = str  # the blocks' own forwards and hooks
 
@@ -63,11 +65,14 @@ class BlockContext:
             return None
         return None if like.is_cuda and torch.cuda.is_current_stream_capturing() else self.posted_sampler
 
-    def attention(self, like: Tensor, heads: int, head_size: int, tokens: int, cached: int | None) -> AttentionBackend:
+    def attention(
+        self, like: Tensor, heads: int, head_size: int, tokens: int, cached: int | None, biased: bool = False
+    ) -> AttentionBackend:
         """For one sequence. A cache of `cached` keys outlives the block, so it must be small."""
         lowest = cached is not None or self.config.chunks.needs_frugality(like)
         size = heads, tokens, cached or tokens, STREAMED
-        return self._dense(attention.call_of(like.device, like.dtype, head_size, self.precision, (), size, lowest))
+        needs = (KEY_BIAS,) if biased else ()
+        return self._dense(attention.call_of(like.device, like.dtype, head_size, self.precision, needs, size, lowest))
 
     def sparse(
         self, like: Tensor, queries: int, keys: int, heads: int, key_heads: int, head_size: int, layout: Layout
@@ -110,6 +115,29 @@ class BlockContext:
             sampled = sampler.tokens(layout)
             sampled.whole_attention(q[0, sampled.index], k[0], v[0], scale, out[0, sampled.index])
         return out
+
+    def attend_biased(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, ranges: list[BiasedQueries]
+    ) -> Tensor | None:
+        """Likewise, with a mask."""
+        q, k, v = map(self.host.plain, (q, k, v))
+        self.stay_dense("it has a mask")
+        scale, backend = (
+            attention.softmax_scale(scale, q),
+            self._dense(attention.call_for(q, k, "accurate", (KEY_BIAS,))),
+        )
+        if backend is attention.EXACT:
+            return None
+        out = backend.attend_biased(q, k, v, scale, ranges)
+        if (sampler := self.sampler(q)) and sampler.checks_attention:
+            sampled = sampler.tokens(self.layout(q.shape[1]))
+            bias = bias_of_queries([(each.queries, each.bias) for each in ranges], sampled.positions)
+            sampled.attention(out[0, sampled.index], exact_rows(q[0, sampled.index], k[0], v[0], scale, bias))
+        return out
+
+    def stay_dense(self, cause: str) -> None:
+        if self.in_sparse_step and self.may_be_sparse:
+            notice(f"attention is not sparse, as {cause}")
 
     def _dense(self, call: Call) -> AttentionBackend:
         backend = attention.dispatcher.choose(self.attention_backend, call)

@@ -1,10 +1,15 @@
 """Cross-attention, a chunk of queries at a time. Its linears are INT8, and its softmax is exact."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...kernels.attention import EXACT
+from ...kernels.attention.norm_rope import NormRope
+from ...kernels.attention.peer import normed
 from ...kernels.linear.operands import Rows, Weight
 from ..settings import Module
 from . import waves
@@ -12,24 +17,45 @@ from .chunks import CROSS_ROWS, fastest_split
 from .context import BlockContext
 from .host import WeightLease
 from .layout import Layout
-from .sublayer import Sublayer
+from .sublayer import Sublayer, gate_heads, of_item
 
 Memory = tuple[Tensor, Tensor]  # K and V, each [batch, tokens, width]. Each has its own softmax, and the results add
 Source = tuple[Module, Module, Module]  # k, v and K's norm, which turn a prompt or an image into a memory
+Normalizer = Callable[[Tensor], Tensor]
+
+
+class Rope(NamedTuple):
+    table: Tensor  # [batch or 1, tokens, heads, pairs, 2, 2]
+    split_half: bool
+
+    def turn(self, x: Tensor, item: int, part: slice | Tensor, context: BlockContext) -> Tensor:
+        """For some tokens of one sequence, [1, tokens, width]."""
+        table = of_item(self.table, item)[None, part]
+        heads, rope = x.unflatten(2, (table.shape[2], -1)), NormRope(rope=table, split_half=self.split_half)
+        # Any other backend has passed a trial that checks this kernel too.
+        return (rope.apply(heads) if context.dense_backend is EXACT else normed(heads, rope)).flatten(2)
 
 
 class CrossAttention:
     def __init__(
-        self, q: Module, q_norm: Module, sources: list[Source], output: Module, heads: int, context: BlockContext
+        self,
+        q: Module,
+        q_norm: Module,
+        sources: list[Source],
+        output: Module,
+        heads: int,
+        context: BlockContext,
+        gates: Module | None = None,
     ) -> None:
         layer = context.host.layer
         self.q, self.q_norm, self.output, self.heads, self.context = layer(q), q_norm, layer(output), heads, context
-        self.sources = [(layer(k), layer(v), norm) for k, v, norm in sources]
-        self.tilings = (waves.of_linear(q), waves.of_linear(output))
+        self.sources, self.gates = [(layer(k), layer(v), norm) for k, v, norm in sources], gates and layer(gates)
+        self.width, self.tilings = q.out_features, (waves.of_linear(q), waves.of_linear(output))
 
     def projection(self, lease: WeightLease, source: int) -> Callable[[Tensor], Memory]:
+        """For a prompt, which is short."""
         k, v, norm = self.sources[source]
-        weights, normed = (lease.linear(k), lease.linear(v)), _normalizer(lease, norm)
+        weights, normalize = (lease.linear(k), lease.linear(v)), _normalizer(lease, norm)
 
         def project(x: Tensor) -> Memory:
             rows = Rows(x.reshape(-1, x.shape[2]))
@@ -37,29 +63,70 @@ class CrossAttention:
                 sampled = sampler.tokens(Layout.plain(x.shape[1]))
                 sampled.linear(Rows(x[0, sampled.index]), *weights)
             keys, values = (self.context.project(rows, weight).unflatten(0, x.shape[:2]) for weight in weights)
-            return normed(keys), values
+            return normalize(keys), values
 
         return project
 
-    def stream(self, lease: WeightLease, sublayers: list[Sublayer], memories: list[Memory]) -> None:
-        q, output, q_norm = lease.linear(self.q), lease.linear(self.output), _normalizer(lease, self.q_norm)
+    def memory_of(self, lease: WeightLease, sublayers: list[Sublayer], rope: Rope) -> Memory:
+        """From a residual, a chunk at a time."""
+        (k, v, norm), like = self.sources[0], sublayers[0].source
+        weights, normalize = (lease.linear(k), lease.linear(v)), _normalizer(lease, norm)
+        keys, values = like.new_empty(2, len(sublayers), len(like), self.width)
+        if sampler := self.context.sampler(like):
+            sampled = sampler.tokens(Layout.plain(len(like)))
+            sampled.linear(sublayers[0].read(sampled.index), *weights)
+        for item, each in enumerate(sublayers):
+            for part in fastest_split(each.source, CROSS_ROWS, self.tilings):
+                rows = each.read(part)
+                normalized = normalize(self.context.project(rows, weights[0])[None])
+                keys[item, None, part] = rope.turn(normalized, item, part, self.context)
+                self.context.project(rows, weights[1], values[item, part])
+        return keys, values
+
+    def stream(
+        self,
+        lease: WeightLease,
+        sublayers: list[Sublayer],
+        memories: list[Memory],
+        rope: Rope | None = None,
+        mask: Tensor | None = None,
+    ) -> None:
+        """`mask` is [batch or 1, 1, 1, keys]."""
+        q, output, normalize = lease.linear(self.q), lease.linear(self.output), _normalizer(lease, self.q_norm)
+        gates = None if self.gates is None else lease.linear(self.gates)
         for item, each in enumerate(sublayers):
             own = [(k, v) if len(k) == 1 else (k[item, None], v[item, None]) for k, v in memories]
+            attend = partial(self._attend, each, item, (q, gates), normalize, own, rope, mask)
             if item == 0 and (sampler := self.context.sampler(each.source)):
                 sampled = sampler.tokens(self.context.layout(len(each.source)))
-                rows = each.read(sampled.index)
-                sampled.linear(rows, q)
-                sampled.linear(Rows(self._attend(rows, q, q_norm, own)), output)
+                sampled.linear(each.read(sampled.index), q)
+                sampled.linear(Rows(attend(sampled.index)), output)
             for part in fastest_split(each.source, CROSS_ROWS, self.tilings):
-                each.write(part, Rows(self._attend(each.read(part), q, q_norm, own)), output, self.context)
+                each.write(part, Rows(attend(part)), output, self.context)
 
-    def _attend(self, rows: Rows, weight: Weight, norm: Callable[[Tensor], Tensor], memories: list[Memory]) -> Tensor:
-        q = norm(self.context.project(rows, weight)[None])
-        first, *rest = [self.context.config.exact_attention(q, k, v, self.heads) for k, v in memories]
-        return sum(rest, first)[0]
+    def _attend(
+        self,
+        sublayer: Sublayer,
+        item: int,
+        weights: tuple[Weight, Weight | None],
+        normalize: Normalizer,
+        memories: list[Memory],
+        rope: Rope | None,
+        mask: Tensor | None,
+        part: slice | Tensor,
+    ) -> Tensor:
+        rows, attention = sublayer.read(part), self.context.config.exact_attention
+        q = normalize(self.context.project(rows, weights[0])[None])
+        q = q if rope is None else rope.turn(q, item, part, self.context)
+        mask = None if mask is None else of_item(mask, item)[None]
+        first, *rest = [attention(q, k, v, self.heads, mask) for k, v in memories]
+        attended = sum(rest, first)[0]
+        if weights[1] is not None:
+            gate_heads(attended, self.context.project(rows, weights[1]))
+        return attended
 
 
-def _normalizer(lease: WeightLease, norm: Module) -> Callable[[Tensor], Tensor]:
+def _normalizer(lease: WeightLease, norm: Module) -> Normalizer:
     if isinstance(norm, nn.Identity):
         return norm
     weight, _ = lease.norm(norm)

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.linear.operands import Modulation, Residual, Rows, Weight
+from ...kernels.linear.operands import Modulation, Residual, Rows, Weight, table_rows
 from .context import BlockContext
 
 
@@ -17,6 +19,7 @@ class Sublayer:
     modulation: Modulation | None = None
     residual: bool = False
     gate: Tensor | None = None  # a table that shares the modulation's index
+    output_eps: float | None = None  # of an RMS norm of f's result, whose weight is folded into the gate
 
     def read(self, part: slice | Tensor) -> Rows:
         source, modulation = _part(self.source, part), self.modulation
@@ -31,7 +34,51 @@ class Sublayer:
         if self.residual:
             index = None if self.modulation is None or self.gate is None else self.modulation.index
             residual = Residual(_part(self.source, part), self.gate, None if index is None else _part(index, part))
-        context.project(rows, weight, _part(self.target, part), residual)
+        if self.output_eps is None:
+            context.project(rows, weight, _part(self.target, part), residual)
+        else:
+            assert residual is not None
+            assert residual.gate is not None
+            y = context.project(rows, weight)
+            y, gate = F.rms_norm(y, y.shape[1:], eps=self.output_eps), table_rows(residual.gate, residual.index)
+            if torch.compiler.is_compiling():  # which takes no `out` that is a view
+                self.target[part] = torch.addcmul(residual.stream, y, gate)
+            else:
+                torch.addcmul(residual.stream, y, gate, out=_part(self.target, part))
+
+
+def modulated(
+    source: Tensor,
+    target: Tensor,
+    norm: tuple[str, float],
+    tables: tuple[Tensor, Tensor, Tensor | None],
+    index: Tensor | None = None,
+    output_eps: float | None = None,
+) -> list[Sublayer]:
+    """One for each sequence of a batch. `tables` are the scale, shift and gate, each [batch or 1, rows, width]."""
+    scale, shift = (each.to(source.dtype).contiguous() for each in tables[:2])
+    gate = None if tables[2] is None else tables[2].to(source.dtype).expand(-1, scale.shape[1], -1).contiguous()
+    return [
+        Sublayer(
+            source[item],
+            target[item],
+            Modulation(*norm, of_item(scale, item), of_item(shift, item), index),
+            True,
+            None if gate is None else of_item(gate, item),
+            output_eps,
+        )
+        for item in range(len(source))
+    ]
+
+
+def of_item(x: Tensor, item: int) -> Tensor:
+    """From [batch or 1, ...]."""
+    return x[item if len(x) > 1 else 0]
+
+
+def gate_heads(attended: Tensor, logits: Tensor) -> None:
+    """Scales each head of [tokens, heads * head size] by a gate from 0 to 2."""
+    attended.view(*logits.shape, -1).mul_(logits.sigmoid().mul_(2)[..., None])
 
 
 def _part(x: Tensor, part: slice | Tensor) -> Tensor:

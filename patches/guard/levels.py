@@ -38,6 +38,8 @@ def larger_shares(shares: list[float], errors: list[float], budget: float, keep:
 def _accurate_differs(context: BlockContext) -> bool:
     if (call := context.dense_call) is None:  # it was sparse, so try
         return True
+    if ACCURATE in call.needs:  # as with a mask
+        return False
     with Journal(quiet=True).open():  # asking is not running
         fast = attention.dispatcher.choose(context.attention_backend, call)
         accurate = attention.dispatcher.choose(context.attention_backend, call._replace(needs=(*call.needs, ACCURATE)))

@@ -23,6 +23,7 @@ Tiny = tuple[Module, dict[str, Any]]  # a block, and arguments for it, of which 
 class Family:
     network: type[Module]
     loop_methods: tuple[str, ...] = ()  # the network's methods that pass the residual from block to block
+    block_methods: tuple[str, ...] = ("forward",)  # and those of a block that they call
     head_sizes: tuple[int, ...] = HEAD_DIMS  # that its attention may have in 8 bits
 
     def title(self, network: Module) -> str | None:

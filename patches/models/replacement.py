@@ -19,6 +19,8 @@ from ..blocks.sublayer import Sublayer
 from ..settings import Module, Options
 
 BLOCK, ATTENTION, MLP, LINEAR, OUTER = "block", "attention", "MLP", "linear", "outer"
+UNKNOWN_ROPE = "its RoPE table has a shape that Thyme does not know"
+UNKNOWN_MASK = "its mask is more than a bias for each key, in a few ranges of queries"
 Call = dict[str, Any]  # the arguments after the first, by the host's names for them
 
 
@@ -29,6 +31,7 @@ class Replacement:
     patches: tuple[str, ...] = ()  # the kinds of model patch that it runs as the host would
     reads_weights = False  # whether it multiplies by the weights itself, or calls the host's layers
     makes_cache = False
+    arguments: tuple[str, ...] = ()  # where `forward` takes them by `**`: those that it knows, if not all
     reimplements = False  # whether it needs the parity check
 
     def __init__(self, module: Module, context: BlockContext) -> None:
@@ -60,10 +63,20 @@ class Replacement:
         return None
 
 
+class BlockReplacement(Replacement):
+    level, reads_weights, reimplements = BLOCK, True, True
+    called: tuple[str, ...] = ()  # the block's parts that are still called as the host calls them
+
+    def bypassed(self) -> list[Module]:
+        return [
+            part for name, child in self.module.named_children() if name not in self.called for part in child.modules()
+        ]
+
+
 def why_not_attention(attention: SelfAttention, x: Tensor, call: Call) -> str | None:
-    rope, cache = call.get("freqs", call.get("rope_freqs")), call.get("kv_cache")
+    rope, cache = call.get("freqs", call.get("rope_freqs", call.get("freqs_cis"))), call.get("kv_cache")
     if rope is not None and (rope.ndim != 6 or rope.shape[2] != 1 or rope.shape[1] < x.shape[-2]):
-        return "its RoPE table has a shape that Thyme does not know"
+        return UNKNOWN_ROPE
     if cache is not None and (not isinstance(cache, KVCache) or "k" in cache):
         return "its cache is in ComfyUI's form"
     exact = cache is not None and not cache.prepared and attention.backend(x[0], x.shape[1], cache).name == "exact"
@@ -117,7 +130,7 @@ class CalledMlp(MlpReplacement):
         self.activation = mlp.activation
 
     def bypassed(self) -> list[Module]:
-        return [part for part in self.module.children() if part not in (self.up, self.down)]
+        return [part for part in super().bypassed() if part not in (self.up, self.down)]
 
     def forward(self, x: Tensor) -> Tensor:
         wide = self.up(x)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from comfy_execution.utils import get_executing_context
 
+from ...kernels.attention.backend import KEY_BIAS
 from ...kernels.dispatch import Decisions
 from ..blocks.context import BlockContext
 from ..guard.guard import Finding
@@ -103,6 +104,8 @@ def _attention_of(context: BlockContext) -> str:
         return "exact, by the guard"
     if context.dense_backend and context.dense_backend.name == "exact":
         return "exact"
+    if context.dense_call and KEY_BIAS in context.dense_call.needs:
+        return f"{INT8}, with a mask"
     return f"{INT8}, {context.precision}" + ", by the guard" * (context.precision != context.config.settings.precision)
 
 

@@ -41,7 +41,7 @@ def save_int8(model: Patcher, filename_prefix: str) -> Saved:
         if not sources and _ALREADY in causes:
             return Saved(None, "Nothing to save: this model is ConvRot INT8 already. You can remove this node.")
         if not sources:
-            told = "; ".join(dict.fromkeys(causes))
+            told = "; ".join(dict.fromkeys(causes)) or "the model has no repeated blocks with large linears"
             raise ValueError(f"Nothing was saved, as no block linear can be converted: {told}.")
         file = SourceFile(model)
         names = free_names(filename_prefix, file.path)
@@ -74,12 +74,9 @@ def save_int8(model: Patcher, filename_prefix: str) -> Saved:
 def _layers_to_convert(model: Patcher) -> tuple[dict[str, Module], list[str]]:
     """By name, and why not each other linear of the blocks."""
     network = model.model.diffusion_model
-    family = family_of(network)
-    if family is None:
-        raise ValueError(f"Thyme saves Wan and MiniMax H3, and this model is {type(model.model).__name__}.")
     linears = settings_of(model).linears
     sources, causes = {}, []
-    for name in family.layers(network):
+    for name in family_of(network).layers(network):
         source = model.get_model_object(NETWORK + name)
         if is_convrot(getattr(source, "weight", None)):
             causes.append(_ALREADY)

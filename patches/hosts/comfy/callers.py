@@ -13,12 +13,12 @@ from ...settings import Module
 
 # Only this frame's variables are read. Before Python 3.13, reading a forward's would keep its deleted tensors alive.
 _MODULE_CALL = nn.Module._call_impl.__code__
-_CROSS = re.compile(r"cross|attn2|\w_to_\w+_attn")
+_EXACT = re.compile(r"cross|attn2|\w_to_\w+_attn|audio_attn")  # cross-attention, and LTX's few tokens of audio
 
 
 class Caller(NamedTuple):
     name: str  # by which the guard knows it
-    is_cross: bool
+    stays_exact: bool
 
 
 class Callers:
@@ -33,7 +33,7 @@ class Callers:
         if module is None:
             return None
         name = self._names[module]
-        if _CROSS.search(name):
+        if _EXACT.search(name):
             return Caller(name, True)
         block = self._blocks.get(module)
         return Caller(block if block and self._first.setdefault(block, module) is module else name, False)

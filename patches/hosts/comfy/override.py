@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....kernels.attention.checks import broadcasts
+from ....kernels.attention.masks import BiasedQueries, key_biases
 from ....kernels.notices import notice
 from ...blocks.context import BlockContext
 from ...blocks.layout import Layout
@@ -46,28 +48,25 @@ class Override:
             notice(f"attention stays as {pack} has patched it")
         elif len(args) > len(_POSITIONAL) or any(name not in _KNOWN for name in call):
             notice("attention with an argument that Thyme does not know runs on ComfyUI's own")
-        elif call.get("mask") is not None and self.unmoved.attention_backend != "exact":
-            notice("attention with a mask runs on ComfyUI's own")
-        elif (out := self._in_8_bits(call)) is None:
+        elif (inputs := _operands(call)) is None or (context := self._context(*inputs[:2])) is None:
+            return exact_attention(host)(*args, **kwargs)
+        elif (ranges := _key_biases(call.get("mask"), *inputs[:2])) is None and context.attention_backend != "exact":
+            notice("attention with a mask that is more than a bias for each key runs on ComfyUI's own")
+        elif ranges is None or (out := self._in_8_bits(context, inputs, ranges, call)) is None:
             return exact_attention(host)(*args, **kwargs)
         else:
             return out.transpose(1, 2) if call.get("skip_output_reshape") else out.flatten(2)
         return host(*args, **kwargs) if self.hosts_choice is None else self.hosts_choice(host, *args, **kwargs)
 
-    def _in_8_bits(self, call: dict[str, Any]) -> Tensor | None:
-        wants_exact = not call.get("low_precision_attention", True) or call.get("attn_precision") == torch.float32
-        if wants_exact or call.get("mask") is not None:
-            return None
-        inputs = _as_heads(call)
-        if inputs is None:
-            notice("attention whose Q, K and V differ in shape or type runs on ComfyUI's own")
-            return None
+    def _in_8_bits(
+        self, context: BlockContext, inputs: list[Tensor], ranges: list[BiasedQueries], call: dict[str, Any]
+    ) -> Tensor | None:
         q, k, v = inputs
-        if (context := self._context(q, k)) is None:
-            return None
         image = (call.get("transformer_options") or {}).get("img_slice")
         if image and image[0] and self.guard.layout is None:
             context.posted_layout = Layout.ending_in_video((("text", 0, image[0]), ("image", image[0], q.shape[1])))
+        if ranges:
+            return context.attend_biased(q, k, v, call.get("scale"), ranges)
         return context.attend(q, k, v, call.get("scale"), self.dense)
 
     def _context(self, q: Tensor, k: Tensor) -> BlockContext | None:
@@ -82,7 +81,7 @@ class Override:
         if traced:
             name = guard.names_of_calls.get(guard.calls, name)
         elif caller := self.callers and self.callers.current():
-            name = guard.names_of_calls[guard.calls] = None if caller.is_cross else caller.name
+            name = guard.names_of_calls[guard.calls] = None if caller.stays_exact else caller.name
         return None if name is None else guard.context_of(name)
 
 
@@ -102,6 +101,23 @@ def foreign_attention(options: Options) -> str | None:
 @torch.compiler.assume_constant_result
 def _author_of_traced(function: Callable[..., Tensor]) -> str | None:
     return Inspector(("comfy.",)).watch_function(function)()
+
+
+def _operands(call: dict[str, Any]) -> list[Tensor] | None:
+    """None for a call that is to stay exact."""
+    if not call.get("low_precision_attention", True) or call.get("attn_precision") == torch.float32:
+        return None
+    if (inputs := _as_heads(call)) is None:
+        notice("attention whose Q, K and V differ in shape or type runs on ComfyUI's own")
+    return inputs
+
+
+def _key_biases(mask: Tensor | None, q: Tensor, k: Tensor) -> list[BiasedQueries] | None:
+    """No ranges where there is no mask, and None where it is of another kind."""
+    if mask is None:
+        return []
+    mask = mask[:, None] if mask.ndim == 3 else mask
+    return key_biases(mask, q.shape[1], k.shape[1]) if mask.device == q.device and broadcasts(mask, q, k) else None
 
 
 def _as_heads(call: dict[str, Any]) -> list[Tensor] | None:

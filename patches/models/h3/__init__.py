@@ -14,19 +14,16 @@ from ...blocks.self_attention import Projections, SelfAttention, segments_of_bat
 from ...blocks.sublayer import Sublayer
 from ...settings import Module, Options
 from ..family import STREAMED_SHARE, Family, Noise, Tiny
-from ..replacement import BLOCK, AttentionForward, Call, MlpForward, Replacement, why_not_attention
+from ..replacement import AttentionForward, BlockReplacement, Call, MlpForward, Replacement, why_not_attention
 from .outer import EmbeddingForward, EmbeddingRelease, HeadForward, HeadModulation, ModulatedRange
 
 
-class BlockForward(Replacement):
-    level, reads_weights, reimplements = BLOCK, True, True
+class BlockForward(BlockReplacement):
+    called = ("adaln_proj",)
 
     def __init__(self, block: Module, attention: SelfAttention, mlp: Mlp) -> None:
         super().__init__(block, attention.context)
         self.attention, self.mlp, self.lease = attention, mlp, attention.context.host.lessor()
-
-    def bypassed(self) -> list[Module]:
-        return [self.module.norm1, self.module.norm2, *self.module.attn.modules(), *self.module.mlp.modules()]
 
     def declines(self, x: Tensor, call: Call) -> str | None:
         if call.get("attention") is not None and call["attention"] is not self.module.attn:
@@ -85,7 +82,7 @@ class H3(Family):
             attention = SelfAttention(block.attn, [projections], block.attn.heads, True, context)
             forwards.append(AttentionForward(attention))
         if settings.linears and type(getattr(block, "mlp", None)) is host.MLP:
-            mlp = Mlp(block.mlp, block.mlp.fc1, "swiglu", block.mlp.fc2, context)
+            mlp = Mlp(block.mlp, [block.mlp.fc1], "swiglu", block.mlp.fc2, context)
             forwards.append(MlpForward(mlp))
         if attention and mlp and type(block) is host.DiTBlock:
             forwards.append(BlockForward(block, attention, mlp))

@@ -1,6 +1,7 @@
 """Wan's block, whichever host's it is: self-attention, cross-attention and an MLP, modulated by frame."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...blocks.cross_attention import CrossAttention, Memory
 from ...blocks.host import WeightLease
 from ...blocks.kv_cache import KVCache
 from ...blocks.mlp import Mlp
-from ...blocks.self_attention import Projections, SelfAttention, segments_of_batch
+from ...blocks.self_attention import Projections, Segment, SelfAttention, segments_of_batch
 from ...blocks.sublayer import Sublayer
 from ...settings import Module
 
@@ -26,7 +27,7 @@ def self_attention(attn: Module, context: BlockContext) -> SelfAttention:
 
 
 def mlp(ffn: Module, context: BlockContext) -> Mlp:
-    return Mlp(ffn, ffn[0], "gelu_tanh", ffn[2], context)
+    return Mlp(ffn, [ffn[0]], "gelu_tanh", ffn[2], context)
 
 
 def has_plain_mlp(block: Module) -> bool:
@@ -66,8 +67,25 @@ class Body:
         image_tokens: int | None,
         caches: tuple[KVCache | None, dict[str, Any] | None] = (None, None),
         patches: Sequence[Callable[[Tensor], Tensor]] = (),
+        attend: Callable[[list[list[Segment]]], None] | None = None,
     ) -> Tensor:
-        """`e` is [batch or 1, frames, 6, width]: shift, scale and gate, for each of two halves. `out` may be `x`."""
+        """`out` may be `x`. `attend` stands for the plain self-attention."""
+        gated = self.halves(e, x)
+        attention = gated(x, out, 0)
+        (attend or partial(self.attention.stream, cache=caches[0]))(segments_of_batch(attention, rope))
+        with self.cross_lease(x) as lease:
+            modulation = self._cross_modulation(lease)
+            cross = [Sublayer(each.target, each.target, modulation, residual=True) for each in attention]
+            self.cross_attention.stream(lease, cross, self._memories(lease, prompt, image_tokens, caches[1]))
+        x = out
+        for patch in patches:
+            x = patch(x)
+        out = x.new_empty(x.shape) if patches else out  # a patch may have kept what it saw or gave
+        self.mlp.stream(gated(x, out, 1))
+        return out
+
+    def halves(self, e: Tensor, x: Tensor) -> Callable[[Tensor, Tensor, int], list[Sublayer]]:
+        """`e` is [batch or 1, frames, 6, width]: shift, scale and gate, for the attention and for the MLP."""
         table = (self.block.modulation.to(e) + e).to(x.dtype)
         table[:, :, 1::3].add_(1)
         index = frame_of_each_token(table.shape[1], x.shape[1], x.device)
@@ -82,18 +100,7 @@ class Body:
                 for item, (shift, scale, gate) in enumerate(halves)
             ]
 
-        attention = gated(x, out, 0)
-        self.attention.stream(segments_of_batch(attention, rope), caches[0])
-        with self.cross_lease(x) as lease:
-            modulation = self._cross_modulation(lease)
-            cross = [Sublayer(each.target, each.target, modulation, residual=True) for each in attention]
-            self.cross_attention.stream(lease, cross, self._memories(lease, prompt, image_tokens, caches[1]))
-        x = out
-        for patch in patches:
-            x = patch(x)
-        out = x.new_empty(x.shape) if patches else out  # a patch may have kept what it saw or gave
-        self.mlp.stream(gated(x, out, 1))
-        return out
+        return gated
 
     def _cross_modulation(self, lease: WeightLease) -> Modulation | None:
         if self.cross_norm is None:

@@ -1,4 +1,4 @@
-"""Self-attention over several segments, which no family has yet, against the same in plain PyTorch."""
+"""Self-attention over several segments, against the same in plain PyTorch."""
 
 import pytest
 import torch

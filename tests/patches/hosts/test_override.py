@@ -1,4 +1,4 @@
-"""Models that are neither Wan nor H3 get INT8 attention through the host's override slot."""
+"""Any model gets INT8 attention through the host's override slot."""
 
 import pytest
 import torch
@@ -91,6 +91,13 @@ def test_every_layout_of_the_hosts_is_honoured(attend, key_heads, options, skip_
     ours, exact = attend(*inputs, HEADS, skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape, **options)
     assert ours.shape == exact.shape
     assert 0 < relative_error(ours, exact) < 0.05
+
+
+@pytest.mark.parametrize("shape", [(1, TOKENS), (2, 1, TOKENS), (2, 1, 1, TOKENS)])
+def test_a_bias_for_each_key_stays_in_8_bits_in_each_of_the_hosts_shapes(attend, notices, shape):
+    q, k, v = noise(3, 2, TOKENS, HEADS * SIZE)
+    assert 0 < relative_error(*attend(q, k, v, HEADS, mask=noise(*shape))) < 0.025
+    assert notices() == ""
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,8 @@ def test_a_model_with_nothing_to_gain_passes_through_with_a_notice(host, thyme, 
     model = narrow.load(host, "narrow")
     assert torch.equal(narrow.sample(host, thyme.linears(model, keep_exact="blocks.0")), narrow.sample(host, model))
     assert "leaves Flux2 as it is" in notices()
+    with pytest.raises(ValueError, match="no repeated blocks with large linears"):
+        host.node("ThymeSaveCheckpoint", model)
 
 
 def test_cross_attention_is_known_by_its_module_and_not_its_lengths(host, thyme, ran):

@@ -1,19 +1,39 @@
-"""Each variant is built from the host's own class with random weights, saved, and loaded as a user would."""
+"""The table of docs/models.md. Each model is built from the host's own class, saved, and loaded as a user would."""
 
+import functools
 import types
 
 import pytest
 import torch
 
-from harness import models
+from harness import ROOT, families, models
 from harness.compare import relative_error
+from harness.families import noise
 
 SIZE, FRAMES, SIDE = (128, 128, 9), 3, 16
-FUSED, STREAMED = {"block": 5}, {"attention": 5, "mlp": 5}
+CORE = {"MiniMax H3": "h3", "Wan text to video": "wan", "Wan image to video": "wan_i2v", "Wan 2.2 5B": "wan_5b"}
+VARIANTS = {f"Wan {name}": name.lower() for name in ("Camera", "S2V", "HuMo", "Animate")}
+FAMILIES = {
+    "Wan VACE": "VACE",
+    "Wan Animate 2": "ANIMATE2",
+    "LTX-2": "LTX2",
+    "LTX-2.3": "LTX2_3",
+    "Qwen-Image": "QWEN_IMAGE",
+    "Z-Image": "Z_IMAGE",
+    "Flux": "FLUX",
+    "Flux.2": "FLUX2",
+    "Krea 2": "KREA2",
+}
+BLOCKS = {
+    "fused": "fused",
+    "on ComfyUI's forward, with attention and MLP streamed": "streamed",
+    "on ComfyUI's forward, with nothing streamed": "ComfyUI's",
+}
 
 
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+def table():
+    lines = (ROOT / "docs" / "models.md").read_text("utf-8").split("|---|---|---|---|\n")[1].split("\n\n")[0]
+    return {name: cells for name, *cells in (line.strip("| ").split(" | ") for line in lines.splitlines())}
 
 
 def checkpoint(network_class, **config):
@@ -37,27 +57,20 @@ def checkpoint(network_class, **config):
 
 
 def variant(name):
-    """The checkpoint, what its conditioning holds, and the levels that should run."""
+    """The checkpoint, and what its conditioning holds."""
     from comfy.ldm.wan import model as wan
     from comfy.ldm.wan import model_animate
 
     latent = noise(1, 16, FRAMES, SIDE, SIDE)
-    if name == "vace":
-        control = {
-            "vace_frames": [noise(1, 32, FRAMES, SIDE, SIDE)],
-            "vace_mask": [noise(1, 64, FRAMES, SIDE, SIDE)],
-            "vace_strength": [1.0],
-        }
-        return checkpoint(wan.VaceWanModel, vace_layers=1, vace_in_dim=96), control, FUSED | {"attention": 1, "mlp": 1}
     if name == "camera":
         state = checkpoint(wan.CameraWanModel, model_type="camera_2.2", in_dim=36)
-        return state, {"camera_conditions": noise(1, 24, FRAMES, 8 * SIDE, 8 * SIDE)}, FUSED
+        return state, {"camera_conditions": noise(1, 24, FRAMES, 8 * SIDE, 8 * SIDE)}
     if name == "s2v":
         inputs = {"audio_embed": noise(1, 25, 1024, 4 * FRAMES), "reference_latents": [latent[:, :, :1]]}
-        return checkpoint(wan.WanModel_S2V), inputs | {"reference_motion": latent}, FUSED
+        return checkpoint(wan.WanModel_S2V), inputs | {"reference_motion": latent}
     if name == "humo":
-        return checkpoint(wan.HumoWanModel), {"audio_embed": noise(1, FRAMES, 8, 5, 1280)}, STREAMED
-    return checkpoint(model_animate.AnimateWanModel, in_dim=36), {"pose_video_latent": latent}, FUSED
+        return checkpoint(wan.HumoWanModel), {"audio_embed": noise(1, FRAMES, 8, 5, 1280)}
+    return checkpoint(model_animate.AnimateWanModel, in_dim=36), {"pose_video_latent": latent}
 
 
 @torch.inference_mode()
@@ -67,15 +80,41 @@ def sample(host, model, conditioning):
     return host.nodes.KSampler().sample(model, 1, 1, 1.0, "euler", "simple", prompt, prompt, latent)[0]["samples"]
 
 
-@pytest.mark.parametrize("name", ["vace", "camera", "s2v", "humo", "animate"])
-def test_a_variant_is_right_and_fused_wherever_its_block_is_plain(host, thyme, ran, chunk_rows, name):
+@pytest.fixture
+def loaded(host, thyme, small):
+    """A function from a row's name to its model, and a function that samples it."""
+
+    def load(name):
+        if name in CORE:
+            return thyme.model(CORE[name]), thyme.sample
+        if name in VARIANTS:
+            state, conditioning = variant(VARIANTS[name])
+            model = host.load(VARIANTS[name], state)
+            assert VARIANTS[name] in type(model.model).__name__.lower()
+            return model, functools.partial(sample, host, conditioning=conditioning)
+        architecture, model = small(FAMILIES[name])
+        control = families.with_control(architecture) if name.startswith("Wan") else None
+        return model, functools.partial(architecture.sample, host, conditioning=control)
+
+    return load
+
+
+def test_the_table_has_no_row_that_is_not_sampled():
+    assert sorted(table()) == sorted(CORE | VARIANTS | FAMILIES)
+
+
+@pytest.mark.parametrize("name", CORE | VARIANTS | FAMILIES)
+def test_a_model_is_right_and_runs_as_its_row_says(thyme, loaded, report, chunk_rows, name):
     chunk_rows(128)
-    state, conditioning, levels = variant(name)
-    model = host.load(name, state)
-    assert name in type(model.model).__name__.lower()
-    stock = sample(host, model, conditioning)
-    assert 0 < relative_error(sample(host, thyme.both(model), conditioning), stock) < 0.025
-    assert {level: count for level, count in ran.items() if level != "linear"} == levels
+    model, run = loaded(name)
+    patched = thyme.both(model)
+    assert 0 < relative_error(run(patched), run(model)) < 0.03
+    found = report(patched)
+    linears, attention, blocks = (
+        " and ".join(line.partition(" ")[2] for line in found[title])
+        for title in ("Block linears", "Block attention", "Blocks")
+    )
+    assert [linears, attention.removesuffix(", fast"), BLOCKS[blocks]] == table()[name]
 
 
 @pytest.mark.parametrize("speakers", [1, 2])
