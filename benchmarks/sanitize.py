@@ -10,10 +10,13 @@ from itertools import product
 
 import torch
 
-from comfy_thyme.kernels import attend_sparse, attention, linear, prepare_kv, quantize_weight, requantize
+from comfy_thyme.kernels import attend_sparse, attention, convolution, linear, prepare_kv, quantize_weight, requantize
 from comfy_thyme.kernels.attention import norm_rope_kernel
 from comfy_thyme.kernels.attention.norm_rope import NormRope
+from comfy_thyme.kernels.backend import Call
+from comfy_thyme.kernels.convolution.backend import FAST
 from comfy_thyme.kernels.linear.operands import Int8Weight, Modulation, Residual, Rows
+from harness.measure import DEVICE
 
 from .bench_requantize import operands
 from .inputs import gaussian
@@ -50,6 +53,7 @@ def attentions(dtype: torch.dtype) -> None:
         k[:, [7, -1]] *= 100
         v[:, 300:400] *= 50
         attention.attend(q, k, v, precision=precision, backend=backend)
+        attention.attend(q, k, v, mask=gaussian(1, 1, 1, 1159, dtype=dtype), backend=backend)
         kv = prepare_kv(k[:, :33].clone(), v[:, :33].clone(), precision=precision, backend=backend)
         kv.write(k[:, :150].clone(), v[:, :150].clone(), 20)
         attention.attend_prepared(gaussian(1, 129, 70, dim, dtype=dtype), kv)  # enough heads for full-sized blocks
@@ -73,11 +77,19 @@ def sparse_attentions(dtype: torch.dtype) -> None:
             attend_sparse(q, k, v, dense=dense, precision=precision, backend=backend)
 
 
+def convolutions(dtype: torch.dtype) -> None:
+    """The trial's checks are on awkward sizes already."""
+    for needs in ((), (FAST,)):
+        for check in convolution.dispatcher.spec_for(Call(DEVICE, dtype, 32, needs)).checks():
+            check.run(convolution.dispatcher.backends["thyme"])
+
+
 if __name__ == "__main__":
     for dtype in (torch.bfloat16, torch.float16):
         linears(dtype)
         attentions(dtype)
         sparse_attentions(dtype)
+        convolutions(dtype)
     requantizings()
     torch.cuda.synchronize()
     print("every kernel ran")
