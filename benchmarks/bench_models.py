@@ -17,6 +17,7 @@ from .whole_model import (
     compare_node,
     conversion,
     experts,
+    families,
     first_use,
     guard,
     long_video,
@@ -64,6 +65,7 @@ def cases(bench: Bench, tiny: bool, rounds: int) -> dict[str, Callable[[], None]
             )
             for name in templates.TEMPLATES
         },
+        **{name: partial(families.compare, bench, case) for name, case in families.CASES.items()},
         **weights.cases(bench, workloads),
         "h3-guard": partial(guard.measure, bench, workloads["h3"], workloads["h3"].blocks),
         "wan5b-guard": partial(guard.measure, bench, workloads["wan5b"], 2 if tiny else causal.FULL_DEPTH),

@@ -70,6 +70,7 @@ def test_the_sweep_finds_no_case_over_its_bound(run):
         "wan14b-480p-saved",
         "wan14b-convert",
         "causal",
+        "ltx2-guides",
         "wan5b-guard",
     ],
 )

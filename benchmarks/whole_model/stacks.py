@@ -17,6 +17,7 @@ Node = tuple[str, dict[str, Any]]
 class Stack:
     checkpoint: str
     nodes: tuple[Node, ...] = ()
+    mma: bool = False  # with only the `mma.sync` kernels, as an RTX card has
     loader: dict[str, Any] = field(default_factory=dict)  # inputs of WanVideoWrapper's loader
     sampler: dict[str, Any] = field(default_factory=dict)  # and of its sampler
 
@@ -28,6 +29,8 @@ class Stack:
     def apply(self, host: Host, model: Model) -> Model:
         for node_id, inputs in self.nodes:
             model = host.node(node_id, model, **inputs)
+        if self.mma and GPU:  # the selector's menu has only their family
+            return host.module("patches.apply").select_backends(model, "thyme-mma", "thyme-mma")
         return model
 
 
@@ -44,13 +47,16 @@ _KJ_CHUNKS: dict[str, tuple[Node, ...]] = {
     "h3": (("MiniMaxLowVRAMAttention", {"head_chunks": 8}), ("MiniMaxChunkFeedForward", {"chunks": 8})),
     "wan": (("WanChunkFeedForward", {"chunks": 8}),),
 }
+_KITCHEN: tuple[Node, ...] = (("ModelAttentionBackend", {"attention": "comfy kitchen attention"}),)
+_ANY_SAGE: tuple[Node, ...] = (("PathchSageAttentionKJ", {"sage_attention": "auto"}),)
+_LTX_SAGE: tuple[Node, ...] = (("LTX2MemoryEfficientSageAttentionPatch", {}),)
 
 
 def _core_stacks(family: str) -> dict[str, Stack]:
     return {
         "stock": Stack("bf16"),
         "stock-int8": Stack("int8"),
-        "kitchen": Stack("int8", (("ModelAttentionBackend", {"attention": "comfy kitchen attention"}),)),
+        "kitchen": Stack("int8", _KITCHEN),
         "kj-sage-bf16": Stack("bf16", _KJ_SAGE[family]),
         "kj-chunks": Stack("int8", _KJ_SAGE[family] + _KJ_CHUNKS[family]),
         "kj-sage": Stack("int8", _KJ_SAGE[family]),
@@ -59,6 +65,20 @@ def _core_stacks(family: str) -> dict[str, Stack]:
         "thyme-accurate": Stack("int8", _thyme(precision="accurate")),
         "thyme-sage": Stack("int8", _thyme(attention="sage")),
         "thyme-bf16": Stack("bf16", _thyme()),
+        "thyme-mma": Stack("int8", _thyme(), mma=True),
+    }
+
+
+def _family_stacks(sage: tuple[Node, ...], chunks: tuple[Node, ...] = ()) -> dict[str, Stack]:
+    return {
+        "stock": Stack("bf16"),
+        "stock-int8": Stack("int8"),
+        "kitchen": Stack("int8", _KITCHEN),
+        "kj-sage": Stack("int8", sage),
+        "kj-sage-fp8": Stack("fp8-matmul", sage),
+        **({"kj-chunks": Stack("int8", sage + chunks)} if chunks else {}),
+        "thyme": Stack("int8", _thyme()),
+        "thyme-mma": Stack("int8", _thyme(), mma=True),
     }
 
 
@@ -80,6 +100,9 @@ _WRAPPER_COMPILE = {
 STACKS: dict[str, dict[str, Stack]] = {
     "h3": _core_stacks("h3"),
     "wan": _core_stacks("wan"),
+    "any": _family_stacks(_ANY_SAGE),
+    "any-wan": _family_stacks(_ANY_SAGE, _KJ_CHUNKS["wan"]),
+    "ltx2": _family_stacks(_LTX_SAGE, (("LTXVChunkFeedForward", {"chunks": 8}),)),
     "wan-fp8": {
         "stock": Stack("fp8"),
         "kj-chunks": Stack("fp8", _KJ_SAGE["wan"] + _KJ_CHUNKS["wan"]),

@@ -14,7 +14,7 @@ from .stacks import Stack
 from .workloads import Workload
 
 STEPS = 4
-STACKS = ("stock", "kj-chunks", "kj-sage", "thyme", "thyme-lowest", "thyme-sage", "thyme-bf16")
+STACKS = ("stock", "kitchen", "kj-chunks", "kj-sage", "thyme", "thyme-lowest", "thyme-sage", "thyme-bf16", "thyme-mma")
 LORA_STACKS = ("stock", "kj-sage", "thyme")
 LORA_RANK, LORA_SIZE = 64, 0.1
 SAMPLE_LIMIT, UPDATE_LIMIT = 0.012, 0.03

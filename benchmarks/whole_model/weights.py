@@ -82,15 +82,14 @@ def turbo_on_a_small_card(bench: Bench, workload: Workload) -> None:
     taken = max(0, torch.cuda.mem_get_info()[0] - FREE_BYTES) if GPU else 0
     ballast = torch.empty(taken, dtype=torch.uint8, device=DEVICE)
 
-    def row(name: str, stack: Stack, mma: bool = False) -> Figures:
+    def row(name: str, stack: Stack) -> Figures:
         bench.checkpoints.release()  # every stack starts from an empty card
-        patched, forwards = metered(_wired(bench, stack, model, mma))
+        patched, forwards = metered(stack.apply(bench.host, model))
         sample = bench.sample(workload, patched, steps=3)  # adapters have followed their layers by the second
         sizes = {"weights_mib": patched.loaded_size() >> 20, "ballast_mib": ballast.numel() >> 20}
         return bench.cost(name, forwards[1:], blocks) | sizes | {"right": sample.isfinite().all().item()}
 
-    bench.each_stack("h3", ("kitchen", "kj-chunks", "thyme"), row)
-    bench.add_row("thyme-mma", functools.partial(row, "thyme-mma", STACKS["h3"]["thyme"], mma=True))
+    bench.each_stack("h3", ("kitchen", "kj-chunks", "thyme", "thyme-mma"), row)
     bench.checkpoints.release()
 
 
@@ -99,26 +98,21 @@ def _adapter(workload: Workload, make: Callable[..., models.State]) -> models.St
         return {key: x.bfloat16() for key, x in make(workload.weights(), size=LORA_SIZE).items()}
 
 
-def _wired(bench: Bench, stack: Stack, model: Model, mma: bool) -> Model:
-    model = stack.apply(bench.host, model)
-    if mma and GPU:  # the selector's menu has only their family
-        return bench.host.module("patches.apply").select_backends(model, "thyme-mma", "thyme-mma")
-    return model
-
-
 def _compare(bench: Bench, workload: Workload, model_for: Callable[[Stack], Model]) -> None:
     report, reference, ours = bench.report, Reference(), STACKS[workload.family]["thyme"]
     plain = bench.checkpoints.get(workload, ours.checkpoint)
 
-    def row(name: str, stack: Stack, mma: bool = False) -> Figures:
+    def row(name: str, stack: Stack) -> Figures:
         is_plain = "plain" in name
-        model, forwards = metered(_wired(bench, stack, plain if is_plain else model_for(stack), mma))
+        model, forwards = metered(stack.apply(bench.host, plain if is_plain else model_for(stack)))
         update = BlockUpdate()
         sample = bench.sample(workload, model := update.watching(model), report.options.steps)
         figures = bench.cost(name, forwards[1:], workload.blocks) | {"weights_mib": model.loaded_size() / 2**20}
         if is_plain:
             return figures
-        if name.startswith("thyme") and (ms := report.find(report.case, "thyme-plain" + "-mma" * mma).get("ms")):
+        if name.startswith("thyme") and (
+            ms := report.find(report.case, name.replace("thyme", "thyme-plain")).get("ms")
+        ):
             figures["of_plain_time"] = figures["ms"] / ms
         return figures | reference.errors(name, sample, update.rows)
 
@@ -129,4 +123,4 @@ def _compare(bench: Bench, workload: Workload, model_for: Callable[[Stack], Mode
         elif name in peers:
             bench.add_row(name, functools.partial(row, name, stack))
     for name in ("thyme-plain", "thyme", "thyme-plain-mma", "thyme-mma"):
-        bench.add_row(name, functools.partial(row, name, ours, name.endswith("mma")))
+        bench.add_row(name, functools.partial(row, name, replace(ours, mma=name.endswith("mma"))))

@@ -12,8 +12,8 @@ from harness import models
 from harness.host import Host, Model, Size
 from harness.measure import DEVICE
 
-FORMS: dict[str, Callable[[models.State], models.State]] = {
-    "bf16": dict,
+FORMS: dict[str, Callable[..., models.State]] = {
+    "bf16": lambda state, layers=None: state,
     "int8": models.int8_convrot,
     "fp8": functools.partial(models.scaled_fp8, matmul=False),
     "fp8-matmul": models.scaled_fp8,
