@@ -43,7 +43,7 @@ def write(name: str, content: bytes) -> None:
     try:
         draft.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(hashlib.sha256(content).digest() + content)
-        draft.replace(cache_dir() / name)
+        _put_in_place(draft, cache_dir() / name)
     except OSError as error:
         with suppress(OSError):
             draft.unlink()
@@ -51,6 +51,15 @@ def write(name: str, content: bytes) -> None:
             f"the kernel cache cannot be written ({error.strerror}), so kernels are compiled and measured at every "
             "start; set THYME_CACHE_DIR to a folder that you can write to"
         )
+
+
+def _put_in_place(draft: Path, path: Path) -> None:
+    try:
+        draft.replace(path)
+    except PermissionError:
+        if os.name != "nt":
+            raise
+        draft.unlink()  # Windows replaces no file that is open: another process has just made this one, which will do
 
 
 def remove(pattern: str) -> None:

@@ -1,8 +1,6 @@
-import os
 import struct
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +13,7 @@ from comfy_thyme.kernels.attention.norm_rope_kernel import mean_square_variant
 from comfy_thyme.kernels.cards import Card
 from comfy_thyme.kernels.jit import nvrtc
 from comfy_thyme.kernels.linear import gemm, quantize
+from harness import ROOT
 
 SMALL = mean_square_variant(torch.float16, 64)
 
@@ -95,19 +94,21 @@ def test_a_load_on_a_full_card_first_takes_back_what_pytorch_keeps(cache, monkey
 
 def test_two_processes_never_see_each_others_partial_writes(cache):
     script = """
+import sys
+sys.path.insert(0, sys.argv[1])
 import harness
+from comfy_thyme.kernels import notices
 from comfy_thyme.kernels.jit import cache
 print(flush=True), input()
 for round in range(150):
     cache.write("shared", bytes([round]) * 300_000)
     stored = cache.read("shared")
-    assert stored is not None and stored == stored[:1] * 300_000
+    missed = stored is None and sys.platform == "win32"  # where a file cannot be opened while it is replaced
+    assert missed or stored == stored[:1] * 300_000
+assert not notices.recorded()
 """
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2], "env": os.environ}
-    with (
-        subprocess.Popen([sys.executable, "-c", script], **options) as first,
-        subprocess.Popen([sys.executable, "-c", script], **options) as second,
-    ):
+    command, pipes = [sys.executable, "-c", script, ROOT], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as first, subprocess.Popen(command, **pipes) as second:
         for process in (first, second):
             process.stdout.readline()
         for process in (first, second):
@@ -115,6 +116,15 @@ for round in range(150):
             process.stdin.flush()
     assert (first.returncode, second.returncode) == (0, 0)
     assert [path.name for path in cache.iterdir()] == ["shared"]
+    assert len(jit.cache.read("shared")) == 300_000
+
+
+def test_a_file_that_another_process_is_reading_costs_no_notice(cache, home):
+    jit.cache.write("name", b"content")
+    with (cache / "name").open("rb"):  # on Windows, it cannot be replaced meanwhile
+        jit.cache.write("name", b"content")
+    assert (jit.cache.read("name"), notices.recorded()) == (b"content", [])
+    assert [path.name for path in cache.iterdir()] == ["name"]
 
 
 def test_a_failed_build_gives_the_compilers_reason(cache):
@@ -156,7 +166,7 @@ def test_a_launch_takes_the_context_and_the_stream_of_its_own_device(cache, monk
     monkeypatch.setattr(jit.driver, "context", jit.driver.Context)
     monkeypatch.setattr(jit.launcher, "load", jit.launcher.load.__wrapped__)
     monkeypatch.setattr(jit.launcher, "card_of", lambda _: Card("cuda", "a card", 86))
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 200 + index)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 200 + index, raising=False)
     jit.launch(quantize.variant(torch.float16), torch.device("cuda", 1), (1,), [0])
     assert (launches, stack) == ([(101, None), (101, 201)], [100])
 
