@@ -3,6 +3,7 @@
 python dev.py demo               sample small generated Wan and H3 models, stock and patched
 python dev.py test [ARGS...]     run the tests; ARGS go to pytest
 python dev.py peers FOLDER       run the tests that need other node packs, whose checkouts are in FOLDER
+python dev.py windows [ARGS...]  run the tests that touch the system on a Windows Python, under Wine
 python dev.py python [ARGS...]   run the environment's Python, for a benchmark or a linter
 python dev.py setup              only set up
 """
@@ -29,6 +30,7 @@ COMMANDS = {
     "demo": ["-m", "harness.demo"],
     "test": ["-m", "pytest", "--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"],
     "peers": ["-m", "harness.peers"],
+    "windows": ["-m", "harness.windows"],
     "python": [],
 }
 FOR_USERS = (

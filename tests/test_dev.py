@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness import ROOT, demo, models, peers
+from harness import ROOT, demo, models, peers, windows
 
 dev = SimpleNamespace(**runpy.run_path(str(ROOT / "dev.py")))
 
@@ -42,10 +42,32 @@ def test_the_hosts_pins_are_kept_and_its_templates_left_out(host):
     assert not any("templates" in line or "#" in line for line in requirements)
 
 
-def test_a_wrong_comfyui_path_is_named(tmp_path, monkeypatch):
+@pytest.fixture
+def environment(tmp_path, monkeypatch):
+    """This Python stands for the one in .dev, which is then set up but for ComfyUI."""
+    (tmp_path / "installed.txt").touch()
+    for name, value in {"DEV": tmp_path, "VENV": tmp_path, "PYTHON": sys.executable}.items():
+        monkeypatch.setitem(dev.main.__globals__, name, value)
+
+
+@pytest.mark.usefixtures("environment")
+def test_a_wrong_comfyui_path_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))
-    with pytest.raises(dev.SetupError, match="not a ComfyUI checkout"):
-        dev.find_comfyui()
+    assert dev.main(["test"]) == 1
+    assert capsys.readouterr().err == f"Setup failed: COMFYUI_PATH is {tmp_path}, which is not a ComfyUI checkout.\n"
+
+
+@pytest.mark.usefixtures("environment")
+def test_an_index_without_comfyui_gets_the_other_way(monkeypatch, capsys):
+    monkeypatch.delenv("COMFYUI_PATH", raising=False)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert dev.main(["setup"]) == 1
+    assert "Check the network, or set COMFYUI_PATH" in capsys.readouterr().err
+
+
+def test_help_lists_every_command(capsys):
+    assert dev.main(["--help"]) == 0
+    assert set(re.findall(r"^python dev.py (\w+)", capsys.readouterr().out, re.MULTILINE)) == {*dev.COMMANDS, "setup"}
 
 
 @pytest.mark.parametrize("arguments", [[], ["tests"]])
@@ -69,7 +91,8 @@ def test_a_card_that_pytorch_cannot_use_is_named(tmp_path, monkeypatch, capsys, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setitem(dev.main.__globals__, "PYTHON", sys.executable)
     monkeypatch.setattr(shutil, "which", lambda program: card and program == "nvidia-smi")
-    dev.warn_of_an_idle_card()
+    monkeypatch.setitem(dev.main.__globals__, "set_up", lambda: tmp_path)
+    assert dev.main(["setup"]) == 0
     message = capsys.readouterr().err
     assert ["has no CUDA" in message, "Thyme Compare" in message] == [told, told]
 
@@ -81,6 +104,12 @@ def test_other_packs_are_found_as_git_or_the_manager_names_them_and_the_missing_
     assert peers.find(tmp_path) == found
     assert peers.main([str(tmp_path)]) == 1
     assert capsys.readouterr().err.count("git clone") == len(peers.PACKS) - 2
+
+
+def test_the_windows_command_names_the_programs_that_it_lacks(monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "which", lambda program: program == "lld-link")
+    assert windows.main([]) == 1
+    assert "needs wine, micromamba on PATH" in capsys.readouterr().err
 
 
 def test_the_peers_command_knows_every_pack_that_a_test_asks_for():

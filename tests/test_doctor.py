@@ -53,7 +53,9 @@ def test_never_imports_comfyui_even_where_it_could(host, clone):
 
 
 def test_a_python_without_torch_gets_the_cure(clone, tmp_path):
-    result = python("-I", "-S", clone, "doctor", cwd=tmp_path)
+    # The portable build's Python has its packages even with -S.
+    run = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    result = python("-I", "-S", "-c", run, clone, "doctor", cwd=tmp_path)
     assert result.returncode == 1
     assert "the Python that ComfyUI uses" in result.stderr
     assert "Traceback" not in result.stderr

@@ -76,7 +76,7 @@ def test_each_is_rejected_with_its_reason_and_sampling_finishes_right(
     [
         ("raise ModuleNotFoundError(\"No module named 'triton'\", name='triton')", "triton-windows"),
         ("raise RuntimeError('0 active drivers')", "RuntimeError: 0 active drivers"),
-        ("import os; os.abort()", "crashed with status.*install a SageAttention"),
+        ("import faulthandler; faulthandler._read_null()", "crashed with status (-11|0xc0000005).*install a Sage"),
     ],
     ids=["no Triton", "raises", "kills the process"],
 )
