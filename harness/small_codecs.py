@@ -1,6 +1,7 @@
 """A node file: loaders of small random text encoders and VAEs, as ComfyUI builds the real ones only at full size."""
 
 import zlib
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -54,9 +55,22 @@ class AudioVae:
         return torch.einsum("bcst,cn->btns", latent.float(), noise(32, 800)).flatten(1, 2)
 
 
+class LtxAudioVae:
+    latent_channels = 8
+    first_stage_model = SimpleNamespace(
+        latent_frequency_bins=16, output_sample_rate=48000, num_of_latents_from_frames=lambda frames, _rate: frames + 1
+    )
+
+    def decode(self, latent):
+        return torch.einsum("bctf,cfns->btns", latent.float(), noise(8, 16, 1920, 2)).flatten(1, 2).tanh()
+
+
 CODECS = {
     "umt5_xxl_fp8_e4m3fn_scaled.safetensors": TextEncoder(4096),
     "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors": TextEncoder(64),
+    "qwen_2.5_vl_7b_fp8_scaled.safetensors": TextEncoder(256),
+    "gemma_3_12B_it_fp4_mixed.safetensors": TextEncoder(512),
+    "ltx-2.3-22b-dev-fp8.safetensors": LtxAudioVae(),
     "wan_2.1_vae.safetensors": VideoVae(16, 8),
     "Wan2_1_VAE_bf16.safetensors": WrapperVae(16, 8),
     "wan2.2_vae.safetensors": VideoVae(48, 16),

@@ -4,7 +4,7 @@ import { app } from "../../scripts/app.js";
 import { errorPlot } from "./error_plot.js";
 
 // The least size at which each node's text is readable.
-const SIZES = { ThymeReport: [480, 520], ThymeCompare: [480, 620], ThymeSaveCheckpoint: [400, 190] };
+const SIZES = { ThymeReport: [600, 800], ThymeCompare: [600, 860], ThymeSaveCheckpoint: [600, 240] };
 const WIDGET = "thyme_text";
 const OLD = "Old result: the last run failed or was cancelled before it came here.\n\n";
 
@@ -83,7 +83,7 @@ app.registerExtension({
     box.className = "comfy-multiline-input";
     box.readOnly = true;
     box.placeholder = "Run the workflow to see the result.";
-    box.style.cssText = "font-family: monospace; flex: 1; min-height: 0; position: static";
+    box.style.cssText = "font: 12px/1.25 monospace; flex: 1; min-height: 0; position: static";
     const column = document.createElement("div");
     column.style.cssText = "display: flex; flex-direction: column; gap: 4px";
     column.append(copyButton(box), box);

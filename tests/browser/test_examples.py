@@ -1,257 +1,315 @@
+"""The examples, the nodes' text boxes and their help, on the screen. One file, so that one server serves them all."""
+
+import datetime
 import itertools
-import json
 import re
-from urllib.parse import quote
 
 import av
 import pytest
 
-from harness import ROOT, wrapper
+from harness import ROOT, examples, wrapper
+from harness.frontend import TEXT_BOX
 from harness.server import PACK_FOLDER
 
-SAVING = "Convert and save an INT8 checkpoint"
-# The kinds of stream in the saved video, and lines that each report must have.
+H3, WAN = "MiniMax H3 image to video", "Wan 2.2 14B image to video"
+SAVING, COMPARING = "Convert and save an INT8 checkpoint", "Compare Thyme with the stock model"
+SPARSE, LORA = "Sparse attention: keep 0.2", "as a 16-bit side branch"
+OUR_VAE = r"VAE encode\n  \S+ s, by Thyme.*VAE decode\n  \S+ s, by Thyme"
+# The kinds of stream in the saved file, what each report must say, and what the last one says of the VAE.
 SAMPLING = {
-    "Wan 2.2 14B text to video with LoRAs": (["video"], ["20 with INT8 weights", "20 as a 16-bit side branch"]),
-    "Wan 2.2 5B image to video": (["video"], ["20 with INT8 weights"]),
-    "MiniMax H3 text to video with audio": (["video", "audio"], ["8 with INT8 weights"]),
-    "MiniMax H3 with sparse attention": (["video", "audio"], ["Sparse attention: keep 0.2"]),
-    "Wan 2.2 14B with sparse attention": (["video"], ["Sparse attention: keep 0.2"]),
+    H3: (["video", "audio"], ["2 fused", "8 with INT8 weights", SPARSE], OUR_VAE),
+    WAN: (["video"], ["2 fused", "20 with INT8 weights", f"20 {LORA}", SPARSE], OUR_VAE),
+    "LTX-2.3 image to video": (["video", "audio"], ["56 with INT8 weights", f"56 {LORA}"], "passes through unchanged"),
+    "Qwen-Image edit": (["video"], ["24 with INT8 weights", f"24 {LORA}"], OUR_VAE),  # av reads a still as a video
+    examples.IN_WRAPPER: (["video"], ["30 fused", "300 with INT8 weights"], ""),
 }
-COMPARING = "Compare Thyme with the stock model"
-EXAMPLES = [SAVING, COMPARING, *SAMPLING]
-IN_WRAPPER = "Wan 2.1 14B in WanVideoWrapper"
+NODES = sorted(path.stem for path in (ROOT / "web" / "docs").glob("*.md"))
+SEEDS = itertools.count(100)
 needs_wrapper = pytest.mark.skipif(wrapper.checkout() is None, reason=f"needs {wrapper.VARIABLE}")
 
-SEEDS = itertools.count(100)
-TEXT_BOX = 'widgets?.find((widget) => widget.name === "thyme_text")'
-RUN = """() => new Promise((resolve, reject) => {
-    app.api.addEventListener("execution_success", () => resolve(), { once: true });
-    app.api.addEventListener("execution_error", ({ detail }) => reject(Error(JSON.stringify(detail))), { once: true });
-    app.queuePrompt(0).then(() => {
-        if (Object.keys(app.lastNodeErrors ?? {}).length) reject(Error(JSON.stringify(app.lastNodeErrors)));
-    });
-    setTimeout(() => reject(Error("The workflow did not finish")), 120000);
-})"""
-
-
-def read(name):
-    return json.loads((ROOT / "workflows" / f"{name}.json").read_text("utf-8"))
-
-
-def open_template(page, name):
-    workflow = page.request.get(quote(f"/api/workflow_templates/{PACK_FOLDER}/{name}.json")).json()
-    page.evaluate(
-        "async ([workflow, name]) => { await app.loadGraphData(workflow, true, true, name) }", [workflow, name]
-    )
-    return workflow
-
-
-def shown_texts(page):
-    """What the page shows in each of Thyme's nodes, once it is scrolled into view."""
-    texts = []
-    for node in page.evaluate(f"app.graph.nodes.filter((node) => node.{TEXT_BOX}).map((node) => node.id)"):
-        page.evaluate("(id) => app.canvas.centerOnNode(app.graph.getNodeById(id))", node)
-        box = page.evaluate_handle(f"(id) => app.graph.getNodeById(id).{TEXT_BOX}.element.lastChild", node).as_element()
-        page.wait_for_function("(box) => box.checkVisibility()", arg=box)
-        texts.append(box.input_value())
-    return texts
-
-
-def saved_streams(page, base):
-    """Runs the open workflow, and gives the kinds of stream in the one video that it saves."""
-    before = set(base.glob("output/video/*"))
-    page.evaluate(RUN)
-    (video,) = set(base.glob("output/video/*")) - before
-    with av.open(video) as container:
-        return [stream.type for stream in container.streams]
+TEXT_SHOWN = """(box) => {
+    const pen = document.createElement("canvas").getContext("2d");
+    const { fontSize, fontFamily, lineHeight } = getComputedStyle(box);
+    pen.font = `${fontSize} ${fontFamily}`;
+    const lines = box.clientHeight / parseFloat(lineHeight);
+    return [parseFloat(fontSize), box.clientWidth / pen.measureText("0").width, lines, box.scrollHeight - box.clientHeight];
+}"""
 
 
 def overlap(first, second):
-    title = 30  # drawn above a node's position
-    return all(
-        a["pos"][axis] - title * axis < b["pos"][axis] + b["size"][axis]
-        for axis in (0, 1)
-        for a, b in ((first, second), (second, first))
-    )
+    return all(a[axis] < b[axis + 2] for axis in (0, 1) for a, b in ((first, second), (second, first)))
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_each_loader_links_to_its_file_and_the_note_lists_them(name):
-    nodes = read(name)["nodes"]
-    (note,) = (node["widgets_values"][0] for node in nodes if node["type"] == "MarkdownNote")
-    loaders = [node for node in nodes if "Loader" in node["type"]]
-    assert loaders
-    for loader in loaders:
-        (model,) = loader["properties"]["models"]
-        assert model["name"] == loader["widgets_values"][0]
-        assert model["url"].endswith(f"/{model['directory']}/{model['name']}")
-        assert model["url"] in note
+def within(inner, outer):
+    return all(outer[axis] <= inner[axis] and inner[axis + 2] <= outer[axis + 2] for axis in (0, 1))
 
 
-def test_the_examples_are_among_the_templates_and_the_help_is_served(page):
-    assert set(EXAMPLES) <= set(page.request.get("/api/workflow_templates").json()[PACK_FOLDER])
-    assert page.request.get(quote(f"/extensions/{PACK_FOLDER}/docs/ThymeReport.md")).text().startswith("# Thyme Report")
+def assert_tidy(ui):
+    """As it is drawn now. Only the note stands outside the groups."""
+    nodes = ui.node_boxes()
+    groups = ui.page.evaluate("app.graph.groups.map(({ pos: [x, y], size: [w, h] }) => [x, y, x + w, y + h])")
+    assert [(a, b) for a, b in itertools.combinations(nodes, 2) if overlap(nodes[a], nodes[b])] == []
+    assert not any(itertools.starmap(overlap, itertools.combinations(groups, 2)))
+    outside = [name for name, box in nodes.items() if not any(within(box, group) for group in groups)]
+    assert outside == ["About this workflow #1"]
 
 
-@pytest.mark.parametrize("name", [*EXAMPLES, pytest.param(IN_WRAPPER, marks=needs_wrapper)])
-def test_an_example_opens_whole_and_tidy(page, name):
-    workflow = open_template(page, name)
-    opened = page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
-    known = page.evaluate("Object.keys(LiteGraph.registered_node_types)")
+def assert_readable(ui):
+    for box in ui.text_boxes():
+        font_size, columns, lines, hidden = box.evaluate(TEXT_SHOWN)
+        assert font_size >= 12
+        assert columns >= 72
+        assert lines >= 20 or not hidden
+
+
+def assert_tidy_and_readable_with_nodes_2_off_and_on(ui):
+    assert_readable(ui)
+    assert_tidy(ui)
+    with ui.nodes_2():
+        assert_readable(ui)
+        assert_tidy(ui)
+
+
+def open_whole(ui, name):
+    ui.open(name)
+    workflow, opened = examples.read(name), ui.page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
+    known = ui.page.evaluate("Object.keys(LiteGraph.registered_node_types)")
     assert {node["type"] for node in workflow["nodes"]} <= set(known)
     assert sorted(link[:5] for link in opened["links"]) == sorted(link[:5] for link in workflow["links"])
-    assert not [(a["id"], b["id"]) for a, b in itertools.combinations(opened["nodes"], 2) if overlap(a, b)]
-    assert page.get_by_role("dialog").count() == 0
+    assert ui.page.get_by_role("dialog").count() == 0
 
 
-@pytest.mark.parametrize("name", SAMPLING)
-def test_an_example_makes_a_video_and_shows_its_report(page, base, name):
-    streams, lines = SAMPLING[name]
-    workflow = open_template(page, name)
-    assert saved_streams(page, base) == streams
-    reports = shown_texts(page)
-    assert len(reports) == sum(node["type"] == "ThymeReport" for node in workflow["nodes"])
-    assert all(line in report for report in reports for line in ["2 fused", *lines])
-    assert not any("error 0.000" in report for report in reports)
-    assert "2 fused" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
+def test_every_example_is_run_by_a_test():
+    assert sorted([SAVING, COMPARING, *SAMPLING]) == examples.NAMES
 
 
-@needs_wrapper
-def test_the_wrappers_example_makes_a_video_with_fused_blocks(page, base):
-    open_template(page, IN_WRAPPER)
-    assert saved_streams(page, base) == ["video"]
-    assert "Guard\n  " in shown_texts(page)[0]
-    assert "WanVideoWrapper's own" not in (base / "server.log").read_text("utf-8", "replace")
+def test_the_template_browser_shows_each_example_with_its_thumbnail_and_opens_it(ui):
+    page = ui.page
+    page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_text(PACK_FOLDER, exact=True).first.click()
+    for name in examples.NAMES:
+        picture = dialog.get_by_role("img", name=name)
+        picture.scroll_into_view_if_needed()
+        page.wait_for_function("(picture) => picture.naturalWidth === 400", arg=picture.element_handle())
+    dialog.get_by_role("img", name=SAVING).click()
+    page.wait_for_function("app.graph.findNodesByType('ThymeSaveCheckpoint').length === 1")
+    dialog.wait_for(state="hidden")
 
 
-def test_the_saved_model_is_offered_by_the_loader_and_its_name_stays_text(page):
-    open_template(page, SAVING)
-    page.evaluate("""app.graph.findNodesByType("ThymeSaveCheckpoint")[0].widgets[0].value += "&lt;'" """)
-    page.evaluate(RUN)
-    file = "wan2.2_ti2v_5B_int8_convrot&lt;'_00001_.safetensors"
-    (text,) = shown_texts(page)
-    assert f"Saved diffusion_models/{file}" in text
-    loader = page.request.get("/api/object_info/UNETLoader").json()["UNETLoader"]
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_wrapper] * (name == examples.IN_WRAPPER)) for name in SAMPLING]
+)
+def test_an_example_saves_its_result_and_shows_its_report(ui, base, name):
+    streams, lines, vae = SAMPLING[name]
+    before = set(base.glob("output/**/*.*"))
+    open_whole(ui, name)
+    ui.run()
+    (saved,) = set(base.glob("output/**/*.*")) - before
+    with av.open(saved) as container:
+        assert [stream.type for stream in container.streams] == streams
+    reports = ui.texts()
+    assert len(reports) == 1 + (name == WAN)
+    assert [line for report in reports for line in lines if line not in report] == []
+    assert re.search(vae, reports[-1], re.DOTALL)
+    assert "WanVideoWrapper's own" not in reports[-1]
+    assert "with INT8 weights" not in ui.page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
+    assert_tidy_and_readable_with_nodes_2_off_and_on(ui)
+
+
+@pytest.mark.parametrize("name", [H3, WAN])
+def test_bypassing_the_sparse_group_takes_out_sparse_attention_and_nothing_else(ui, name):
+    ui.open(name)
+    queued = "async () => Object.values((await app.graphToPrompt()).output).map((node) => node.class_type)"
+    before = ui.page.evaluate(queued)
+    title = ui.page.evaluate(
+        """() => {
+        const { pos } = app.graph.groups.find(({ title }) => title.startsWith("Sparse"));
+        app.canvas.centerOnNode({ pos, size: [0, 0] });
+        return app.canvasPosToClientPos([pos[0] + 30, pos[1] + 15]);
+    }"""
+    )
+    ui.page.mouse.click(*title, button="right")
+    ui.page.get_by_text("Bypass Group Nodes", exact=True).click()
+    assert "ThymeSparsePatch" in before
+    assert ui.page.evaluate(queued) == [kind for kind in before if kind != "ThymeSparsePatch"]
+    ui.run()
+    assert all("INT8 attention: fast" in report and SPARSE not in report for report in ui.texts())
+
+
+def test_compare_shows_its_figures_and_both_previews(ui):
+    open_whole(ui, COMPARING)
+    ui.run()
+    (text,) = ui.texts()
+    assert re.match(r"[\d.]+ times the baseline's speed on CPU: [\d.]+ s a step against", text)
+    assert all(part in text for part in ("peak VRAM", "(relative L2)", "linear kernels: ", "kernels: none of Thyme's"))
+    ui.page.wait_for_function("document.querySelector('.thyme-preview')?.naturalWidth > 2 * 384")
+    assert ui.page.get_by_role("button", name="Copy", exact=True).is_enabled()
+    assert_tidy_and_readable_with_nodes_2_off_and_on(ui)
+
+
+def test_the_saved_model_is_named_after_its_source_and_offered_by_the_loader(ui):
+    open_whole(ui, SAVING)
+    ui.run()
+    file = "wan2.2_ti2v_5B_fp16_int8_convrot_00001_.safetensors"
+    assert f"Saved diffusion_models/{file}" in ui.texts()[0]
+    loader = ui.page.request.get("/api/object_info/UNETLoader").json()["UNETLoader"]
     assert file in loader["input"]["required"]["unet_name"][0]
+    assert_tidy_and_readable_with_nodes_2_off_and_on(ui)
 
 
-def test_a_report_without_passthrough_is_made_anew_for_each_run(page):
-    open_template(page, "Wan 2.2 5B image to video")
-    page.evaluate("""app.graph.findNodesByType("ThymeReport")[0].disconnectInput(1)""")
-    for _ in range(2):
-        page.evaluate(RUN)
-    report = page.evaluate("""String(app.graph.findNodesByType("ThymeReport")[0].id)""")
-    (latest,) = page.request.get("/api/history?max_items=1").json().values()
-    cached = dict(latest["status"]["messages"])["execution_cached"]["nodes"]
-    assert cached
-    assert report not in cached
-    assert "2 fused" in shown_texts(page)[0]
-    assert shown_texts(page)[0].startswith("Old result, from an earlier run.")
+def test_the_frontend_expands_saves_prefix_and_the_name_stays_text(ui, base):
+    ui.open(SAVING)
+    ui.set_input("ThymeSaveCheckpoint", "filename_prefix", "%date:yyyy-MM-dd%/%UNETLoader.weight_dtype%&lt;'")
+    first_day = datetime.date.today()
+    ui.run()
+    # The server would expand a date too, so look at what it was sent.
+    (sent,) = (node for node in ui.last_run()["prompt"][2].values() if node["class_type"] == "ThymeSaveCheckpoint")
+    prefix = sent["inputs"]["filename_prefix"]
+    assert prefix in {f"{day}/default&lt;'" for day in (first_day, datetime.date.today())}
+    assert (base / "output" / "diffusion_models" / f"{prefix}_00001_.safetensors").is_file()
+    assert f"{prefix}_00001_" in ui.texts()[0]
+
+
+def test_each_nodes_help_names_its_inputs_and_fits_the_panel(ui):
+    page, known = ui.page, ui.page.request.get("/api/object_info").json()
+    assert sorted(kind for kind, node in known.items() if node["category"] == "Thyme") == NODES
+    ui.open(SAVING)
+    for kind in NODES:
+        page.evaluate(
+            """(kind) => {
+            app.graph.clear();
+            const node = app.graph.add(LiteGraph.createNode(kind));
+            app.canvas.ds.offset = [200, 250];
+            app.canvas.selectItems([node]);
+        }""",
+            kind,
+        )
+        page.get_by_test_id("info-button").click()
+        help_page = page.get_by_test_id("properties-panel").locator(".markdown-content")
+        help_page.get_by_role("heading", name=known[kind]["display_name"], exact=True).wait_for()
+        assert help_page.evaluate("(text) => text.scrollWidth - text.clientWidth") == 0, kind
+        assert help_page.locator("table").count() == 0, kind  # its cells would get a word a line
+        inputs = {name for names in known[kind]["input_order"].values() for name in names}
+        assert inputs <= set(help_page.locator("strong").all_inner_texts())
+    page.get_by_test_id("properties-panel").get_by_role("button", name="Toggle properties panel").click()
 
 
 @pytest.fixture
-def small_wan(page):
-    """The 5B example on `reference`, so that a CPU runs what a card would, with a seed that no other test has."""
-    open_template(page, "Wan 2.2 5B image to video")
-    page.evaluate(
-        """() => {
-        const [[loader], [next]] = ["UNETLoader", "ModelSamplingSD3"].map((type) => app.graph.findNodesByType(type));
-        const selector = LiteGraph.createNode("ThymeBackendSelector");
-        app.graph.add(selector);
-        selector.widgets[0].value = selector.widgets[1].value = "reference";
-        loader.connect(0, selector, 0);
-        selector.connect(0, next, 0);
-    }"""
+def small_wan(ui):
+    """A sampler and a new report on `reference`, so that a CPU runs what a card would, with a seed of its own."""
+    ui.page.evaluate(
+        """async (seed) => {
+        await app.loadGraphData({ nodes: [], links: [], version: 0.4 }, true, true, `Small Wan ${seed}`);
+        const add = (type, inputs) => {
+            const node = app.graph.add(LiteGraph.createNode(type));
+            node.pos = [700 * app.graph.nodes.length, 0];
+            for (const [name, value] of Object.entries(inputs)) {
+                if (value.connect) value.connect(0, node, node.findInputSlot(name));
+                else node.widgets.find((widget) => widget.name === name).value = value;
+            }
+            return node;
+        };
+        let model = add("UNETLoader", { unet_name: "wan2.2_ti2v_5B_fp16.safetensors" });
+        model = add("ThymeBackendSelector", { model, attention: "reference", linear: "reference" });
+        for (const type of ["ThymeConvRotPatch", "ThymeSagePatch"]) model = add(type, { model });
+        const clip = add("CLIPLoader", { clip_name: "umt5_xxl_fp8_e4m3fn_scaled.safetensors" });
+        const positive = add("CLIPTextEncode", { clip, text: "thyme in the wind" });
+        const vae = add("VAELoader", { vae_name: "wan2.2_vae.safetensors" });
+        const sampling = { seed, control_after_generate: "fixed", cfg: 1, positive, negative: positive };
+        const latent_image = add("Wan22ImageToVideoLatent", { vae });
+        add("ThymeReport", { model, passthrough: add("KSampler", { model, latent_image, ...sampling }) });
+    }""",
+        next(SEEDS),
     )
-    set_input(page, "KSampler", "seed", next(SEEDS))
 
 
-def set_input(page, kind, name, value):
-    script = """([kind, name, value]) => {
-        app.graph.findNodesByType(kind)[0].widgets.find((widget) => widget.name === name).value = value;
-    }"""
-    page.evaluate(script, [kind, name, value])
+def test_a_report_without_passthrough_is_made_anew_for_each_run(ui, small_wan):
+    ui.run()
+    ui.page.evaluate("""app.graph.findNodesByType("ThymeReport")[0].disconnectInput(1)""")
+    for _ in range(2):
+        ui.run()
+    report = ui.page.evaluate("""String(app.graph.findNodesByType("ThymeReport")[0].id)""")
+    cached = dict(ui.last_run()["status"]["messages"])["execution_cached"]["nodes"]
+    assert cached
+    assert report not in cached
+    (text,) = ui.texts()
+    assert "2 fused" in text
+    assert text.startswith("Old result, from an earlier run.")
 
 
-def test_the_report_answers_first_with_its_time_and_plain_names(page, small_wan):
-    page.evaluate(RUN)
-    (text,) = shown_texts(page)
+def test_the_report_answers_first_with_its_time_and_plain_names(ui, small_wan):
+    ui.run()
+    (text,) = ui.texts()
     assert re.match(
         r"No speed-up: this is a CPU\. [\d.]+ s a step\.\n\nLast run\n  4 steps in [\d.]+ s, ending at ", text
     )
     assert "Wan (wan2.2_ti2v_5B_fp16.safetensors)" in text
     assert "Block attention\n  2 INT8, fast" in text
     assert "Fallbacks\n  none" in text
-    assert page.locator(".thyme-error-plot rect").count() == 4  # each block's attention, and its linears
+    assert ui.page.locator(".thyme-error-plot rect").count() == 4  # each block's attention, and its linears
     assert not re.search(r"WAN22|thyme-mma|error 0\.000", text)
 
 
-def test_it_counts_what_ran_after_the_guards_moves_as_the_console_does(page, base, small_wan):
-    set_input(page, "ThymeSagePatch", "error_budget", 0.001)
-    page.evaluate(RUN)
-    (text,) = shown_texts(page)
+def test_it_counts_what_ran_after_the_guards_moves_as_the_console_does(ui, base, small_wan):
+    ui.set_input("ThymeSagePatch", "error_budget", 0.001)
+    ui.run()
+    (text,) = ui.texts()
     assert "Block attention\n  2 exact, by the guard" in text
     log, fallbacks = (base / "server.log").read_text("utf-8", "replace"), text.split("Fallbacks\n")[1].split("\n\n")[0]
     assert all(f"Thyme: {line.strip()}" in log for line in fallbacks.splitlines())
     assert "linear runs on reference" not in log
 
 
-def test_copy_puts_the_text_on_the_clipboard(page, small_wan):
-    page.context.grant_permissions(["clipboard-read"])
-    page.evaluate(RUN)
-    (text,) = shown_texts(page)
-    page.get_by_role("button", name="Copy", exact=True).click()
-    assert page.evaluate("navigator.clipboard.readText()") == text
+def test_copy_puts_the_text_on_the_clipboard(ui, small_wan):
+    ui.page.context.grant_permissions(["clipboard-read"])
+    ui.run()
+    (text,) = ui.texts()
+    ui.page.get_by_role("button", name="Copy", exact=True).click()
+    assert ui.page.evaluate("navigator.clipboard.readText()") == text
 
 
-def test_after_a_sampler_that_took_no_step_the_text_is_marked_old(page, small_wan):
-    page.evaluate(RUN)
-    set_input(page, "KSampler", "denoise", 0)
-    page.evaluate(RUN)
-    assert shown_texts(page)[0].startswith("Old result")
+def test_after_a_sampler_that_took_no_step_the_text_is_marked_old(ui, small_wan):
+    ui.run()
+    ui.set_input("KSampler", "denoise", 0)
+    ui.run()
+    assert ui.texts()[0].startswith("Old result")
 
 
 @pytest.mark.parametrize("ending", ["execution_error", "execution_interrupted"])
-def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(page, small_wan, ending):
-    page.evaluate(RUN)
+def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(ui, small_wan, ending):
+    ui.run()
     if ending == "execution_error":
-        set_input(page, "ThymeConvRotPatch", "keep_exact", "no_such_layer")
+        ui.set_input("ThymeConvRotPatch", "keep_exact", "no_such_layer")
     else:
-        set_input(page, "KSampler", "seed", next(SEEDS))
-        page.evaluate("""app.api.addEventListener("progress", () => app.api.interrupt(), { once: true })""")
-    page.evaluate(
-        """(ending) => new Promise((done) => {
-            app.api.addEventListener(ending, () => done(), { once: true });
-            app.queuePrompt(0);
-        })""",
-        ending,
-    )
-    page.keyboard.press("Escape")
-    assert shown_texts(page)[0].startswith("Old result: the last run failed or was cancelled")
-    set_input(page, "ThymeConvRotPatch", "keep_exact", "")
-    set_input(page, "KSampler", "seed", next(SEEDS))
-    page.evaluate(RUN)
-    assert shown_texts(page)[0].startswith("No speed-up")
+        ui.set_input("KSampler", "seed", next(SEEDS))
+        ui.page.evaluate("""app.api.addEventListener("progress", () => app.api.interrupt(), { once: true })""")
+    ui.run(ending)
+    ui.page.keyboard.press("Escape")
+    assert ui.texts()[0].startswith("Old result: the last run failed or was cancelled")
+    ui.set_input("ThymeConvRotPatch", "keep_exact", "")
+    ui.set_input("KSampler", "seed", next(SEEDS))
+    ui.run()
+    assert ui.texts()[0].startswith("No speed-up")
 
 
-def test_a_report_inside_a_subgraph_survives_a_tab_switch(page, small_wan):
-    page.evaluate("""() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("ThymeReport"))) }""")
-    page.evaluate("() => { app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }")
-    page.evaluate(RUN)
+def test_a_report_inside_a_subgraph_survives_a_tab_switch(ui, small_wan):
+    ui.page.evaluate("""() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("ThymeReport"))) }""")
+    ui.page.evaluate("() => { app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }")
+    ui.run()
     report = """[...app.rootGraph.subgraphs.values()][0].findNodesByType("ThymeReport")[0]"""
     inner = f"{report}.{TEXT_BOX}.element.lastChild.value"
-    before, tab = page.evaluate(inner), page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
-    open_template(page, SAVING)
-    page.locator(".workflow-tab").get_by_text(tab, exact=True).last.click()
-    page.wait_for_function("app.rootGraph.subgraphs.size === 1")
-    page.wait_for_function(f"{inner} !== ''")
-    assert page.evaluate(inner) == before
+    before, tab = ui.page.evaluate(inner), ui.page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
+    ui.open(SAVING)
+    ui.page.locator(".workflow-tab").get_by_text(tab, exact=True).last.click()
+    ui.page.wait_for_function("app.rootGraph.subgraphs.size === 1")
+    ui.page.wait_for_function(f"{inner} !== ''")
+    assert ui.page.evaluate(inner) == before
     assert before.startswith("No speed-up")
 
 
-def test_sparse_attentions_plot_shows_the_share_kept(page, small_wan):
-    page.evaluate(
+def test_sparse_attentions_plot_shows_the_share_kept_and_leaves_room_for_the_text(ui, small_wan):
+    ui.page.evaluate(
         """() => {
         const types = ["ThymeSagePatch", "KSampler", "ThymeReport"];
         const [[sage], [sampler], [report]] = types.map((type) => app.graph.findNodesByType(type));
@@ -261,16 +319,10 @@ def test_sparse_attentions_plot_shows_the_share_kept(page, small_wan):
         for (const node of [sampler, report]) sparse.connect(0, node, 0);
     }"""
     )
-    page.evaluate(RUN)
-    assert "2 INT8, sparse" in shown_texts(page)[0]
-    assert page.locator(".thyme-error-plot circle").count() == 2
-
-
-def test_compare_shows_its_figures_and_both_previews(page):
-    open_template(page, COMPARING)
-    page.evaluate(RUN)
-    (text,) = shown_texts(page)
-    assert re.match(r"[\d.]+ times the baseline's speed on CPU: [\d.]+ s a step against", text)
-    assert all(part in text for part in ("peak VRAM", "(relative L2)", "linear kernels: ", "kernels: none of Thyme's"))
-    page.wait_for_function("document.querySelector('.thyme-preview')?.naturalWidth > 2 * 384")
-    assert page.get_by_role("button", name="Copy", exact=True).is_enabled()
+    ui.run()
+    assert "2 INT8, sparse" in ui.texts()[0]
+    assert ui.page.locator(".thyme-error-plot circle").count() == 2
+    assert ui.page.locator(".thyme-error-plot").count() == 3
+    assert_readable(ui)
+    with ui.nodes_2():
+        assert_readable(ui)
