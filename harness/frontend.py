@@ -35,6 +35,7 @@ _RUN = """(ending) => new Promise((resolve, reject) => {
     });
     setTimeout(() => reject(Error("The workflow did not finish")), 240000);
 })"""
+_SHOW = "(id) => { app.canvas.ds.scale = 0.7; app.canvas.centerOnNode(app.graph.getNodeById(id)) }"
 # The canvas knows a node's size only if it draws the node itself. Nodes 2.0 makes elements, which grow to fit.
 _BOXES = """async () => {
     app.canvas.draw(true, true);
@@ -75,7 +76,7 @@ class Frontend:
     def text_boxes(self) -> Iterator[ElementHandle]:
         """Those of Thyme's nodes, each scrolled into view in its turn."""
         for node in self.page.evaluate(f"app.graph.nodes.filter((node) => node.{TEXT_BOX}).map((node) => node.id)"):
-            self.page.evaluate("(id) => app.canvas.centerOnNode(app.graph.getNodeById(id))", node)
+            self.page.evaluate(_SHOW, node)
             box = self.page.evaluate_handle(f"(id) => app.graph.getNodeById(id).{TEXT_BOX}.element.lastChild", node)
             self.page.wait_for_function("(box) => box.checkVisibility()", arg=box)
             yield box.as_element()

@@ -17,6 +17,12 @@ def base(host, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ui(base):
+def shared_ui(base):
     with server.serve(base) as address, frontend.browse(address) as ui:
         yield ui
+
+
+@pytest.fixture
+def ui(shared_ui):
+    yield shared_ui
+    shared_ui.page.keyboard.press("Escape")  # a dialog that a failure left open would fail every later test

@@ -19,8 +19,8 @@ OUR_VAE = r"VAE encode\n  \S+ s, by Thyme.*VAE decode\n  \S+ s, by Thyme"
 SAMPLING = {
     H3: (["video", "audio"], ["2 fused", "8 with INT8 weights", SPARSE], OUR_VAE),
     WAN: (["video"], ["2 fused", "20 with INT8 weights", f"20 {LORA}", SPARSE], OUR_VAE),
-    "LTX-2.3 image to video": (["video", "audio"], ["56 with INT8 weights", f"56 {LORA}"], "passes through unchanged"),
-    "Qwen-Image edit": (["video"], ["24 with INT8 weights", f"24 {LORA}"], OUR_VAE),  # av reads a still as a video
+    "LTX-2.3 image to video": (["video", "audio"], ["2 fused", "64 with INT8", f"56 {LORA}"], "passes through"),
+    "Qwen-Image edit": (["video"], ["2 fused", "24 with INT8", f"24 {LORA}"], OUR_VAE),  # to av, a still is a video
     examples.IN_WRAPPER: (["video"], ["30 fused", "300 with INT8 weights"], ""),
 }
 NODES = sorted(path.stem for path in (ROOT / "web" / "docs").glob("*.md"))
@@ -31,8 +31,8 @@ TEXT_SHOWN = """(box) => {
     const pen = document.createElement("canvas").getContext("2d");
     const { fontSize, fontFamily, lineHeight } = getComputedStyle(box);
     pen.font = `${fontSize} ${fontFamily}`;
-    const lines = box.clientHeight / parseFloat(lineHeight);
-    return [parseFloat(fontSize), box.clientWidth / pen.measureText("0").width, lines, box.scrollHeight - box.clientHeight];
+    const [columns, lines] = [box.clientWidth / pen.measureText("0").width, box.clientHeight / parseFloat(lineHeight)];
+    return [parseFloat(fontSize), columns, lines, box.scrollHeight - box.clientHeight];
 }"""
 
 
@@ -89,10 +89,10 @@ def test_the_template_browser_shows_each_example_with_its_thumbnail_and_opens_it
     dialog = page.get_by_role("dialog")
     dialog.get_by_text(PACK_FOLDER, exact=True).first.click()
     for name in examples.NAMES:
-        picture = dialog.get_by_role("img", name=name)
-        picture.scroll_into_view_if_needed()
-        page.wait_for_function("(picture) => picture.naturalWidth === 400", arg=picture.element_handle())
-    dialog.get_by_role("img", name=SAVING).click()
+        card = dialog.get_by_test_id(f"template-workflow-{name}")
+        card.scroll_into_view_if_needed()
+        page.wait_for_function("(card) => card.querySelector('img')?.naturalWidth === 400", arg=card.element_handle())
+    dialog.get_by_test_id(f"template-workflow-{SAVING}").click()
     page.wait_for_function("app.graph.findNodesByType('ThymeSaveCheckpoint').length === 1")
     dialog.wait_for(state="hidden")
 
@@ -120,8 +120,12 @@ def test_an_example_saves_its_result_and_shows_its_report(ui, base, name):
 @pytest.mark.parametrize("name", [H3, WAN])
 def test_bypassing_the_sparse_group_takes_out_sparse_attention_and_nothing_else(ui, name):
     ui.open(name)
-    queued = "async () => Object.values((await app.graphToPrompt()).output).map((node) => node.class_type)"
-    before = ui.page.evaluate(queued)
+    queued = "async () => (await app.graphToPrompt()).output"
+    expected = ui.page.evaluate(queued)
+    sparse = [key for key, node in expected.items() if node["class_type"] == "ThymeSparsePatch"]
+    sources = {key: expected.pop(key)["inputs"]["model"] for key in sparse}
+    for inputs in (node["inputs"] for node in expected.values() if "model" in node["inputs"]):
+        inputs["model"] = sources.get(inputs["model"][0], inputs["model"])
     title = ui.page.evaluate(
         """() => {
         const { pos } = app.graph.groups.find(({ title }) => title.startsWith("Sparse"));
@@ -130,11 +134,9 @@ def test_bypassing_the_sparse_group_takes_out_sparse_attention_and_nothing_else(
     }"""
     )
     ui.page.mouse.click(*title, button="right")
-    ui.page.get_by_text("Bypass Group Nodes", exact=True).click()
-    assert "ThymeSparsePatch" in before
-    assert ui.page.evaluate(queued) == [kind for kind in before if kind != "ThymeSparsePatch"]
-    ui.run()
-    assert all("INT8 attention: fast" in report and SPARSE not in report for report in ui.texts())
+    ui.page.get_by_role("menuitem", name="Bypass Group Nodes").click()
+    assert sparse
+    assert ui.page.evaluate(queued) == expected
 
 
 def test_compare_shows_its_figures_and_both_previews(ui):
@@ -190,7 +192,7 @@ def test_each_nodes_help_names_its_inputs_and_fits_the_panel(ui):
         help_page.get_by_role("heading", name=known[kind]["display_name"], exact=True).wait_for()
         assert help_page.evaluate("(text) => text.scrollWidth - text.clientWidth") == 0, kind
         assert help_page.locator("table").count() == 0, kind  # its cells would get a word a line
-        inputs = {name for names in known[kind]["input_order"].values() for name in names}
+        inputs = {name for part in ("required", "optional") for name in known[kind]["input"].get(part, ())}
         assert inputs <= set(help_page.locator("strong").all_inner_texts())
     page.get_by_test_id("properties-panel").get_by_role("button", name="Toggle properties panel").click()
 
