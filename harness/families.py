@@ -51,13 +51,14 @@ class Architecture:
         spec.set_inference_dtype(torch.float32, None)
         with patch("comfy.memory_management.aimdo_enabled", False):  # with it, a linear has no weight until loaded
             network = spec.get_model({}, device=torch.device("meta")).diffusion_model
+        gains = ("weight",) if self.kind == "Krea2" else ("weight", "norm.scale")  # Krea 2 adds the 1 itself
         generator, state = torch.Generator(torch.get_default_device()).manual_seed(0), {}
         for name, parameter in network.state_dict().items():
             values = torch.randn(parameter.shape, generator=generator)
             if name.endswith("weight") and values.ndim > 1:
                 values *= values[0].numel() ** -0.5
             else:
-                values = values / 10 + (values.ndim == 1 and name.endswith(("weight", "norm.scale")))
+                values = values / 10 + (values.ndim == 1 and name.endswith(gains))
             state[name] = values.to(dtype)
         return state
 

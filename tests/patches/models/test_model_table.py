@@ -108,7 +108,7 @@ def test_a_model_is_right_and_runs_as_its_row_says(thyme, loaded, report, chunk_
     chunk_rows(128)
     model, run = loaded(name)
     patched = thyme.both(model)
-    assert 0 < relative_error(run(patched), run(model)) < 0.03
+    assert 0 < relative_error(run(patched), run(model)) < 0.025
     found = report(patched)
     linears, attention, blocks = (
         " and ".join(line.partition(" ")[2] for line in found[title])
