@@ -70,12 +70,18 @@ def assert_tidy_and_readable_with_nodes_2_off_and_on(ui):
         assert_tidy(ui)
 
 
+def links_of(workflow):
+    """With each input by its name, as frontends differ in their order."""
+    inputs = {node["id"]: node["inputs"] for node in workflow["nodes"]}
+    return {(source, output, node, inputs[node][at]["name"]) for _, source, output, node, at, _ in workflow["links"]}
+
+
 def open_whole(ui, name):
     ui.open(name)
     workflow, opened = examples.read(name), ui.page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
     known = ui.page.evaluate("Object.keys(LiteGraph.registered_node_types)")
     assert {node["type"] for node in workflow["nodes"]} <= set(known)
-    assert sorted(link[:5] for link in opened["links"]) == sorted(link[:5] for link in workflow["links"])
+    assert links_of(opened) == links_of(workflow)
     assert ui.page.get_by_role("dialog").count() == 0
 
 
@@ -187,8 +193,8 @@ def test_each_nodes_help_names_its_inputs_and_fits_the_panel(ui):
         }""",
             kind,
         )
-        page.get_by_test_id("info-button").click()
-        help_page = page.get_by_test_id("properties-panel").locator(".markdown-content")
+        page.get_by_role("button", name="Node Info").click()
+        help_page = page.get_by_test_id("properties-panel").locator(".node-help-content")
         help_page.get_by_role("heading", name=known[kind]["display_name"], exact=True).wait_for()
         assert help_page.evaluate("(text) => text.scrollWidth - text.clientWidth") == 0, kind
         assert help_page.locator("table").count() == 0, kind  # its cells would get a word a line
