@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> int:
     if status := subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *lists], check=False).returncode:
         return status
     environment = os.environ | {variable: str(path) for variable, path in found.items()}
-    tests = [sys.executable, "-m", "pytest", "-m", "peers", *for_pytest]
+    tests = [sys.executable, "-m", "pytest", "--exhaustive", "-m", "peers", *for_pytest]
     return subprocess.run(tests, cwd=ROOT, env=environment, check=False).returncode
 
 

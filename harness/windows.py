@@ -128,7 +128,7 @@ def main(arguments: list[str]) -> int:
         print(f"This needs {', '.join(missing)} on PATH; see docs/development.md.", file=sys.stderr)
         return 1
     set_up()
-    return wine(on_windows(PYTHON / "python.exe"), "-m", "pytest", *(arguments or TESTS), cwd=PACK)
+    return wine(on_windows(PYTHON / "python.exe"), "-m", "pytest", "--exhaustive", *(arguments or TESTS), cwd=PACK)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import collections
+import gc
 import importlib
 import os
 import sys
@@ -6,9 +7,13 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # each worker has one core
+
+# For the workers and their children. glibc would map each large tensor afresh, which costs more than its arithmetic.
+os.environ.setdefault("GLIBC_TUNABLES", f"glibc.malloc.mmap_threshold={1 << 30}:glibc.malloc.trim_threshold={1 << 30}")
 
 # Importing the harness registers `comfy_thyme`, and takes the root off the path again. It comes before PyTorch,
 # whose allocator it chooses.
@@ -17,9 +22,15 @@ harness_host = importlib.import_module("harness.host")
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+# It would parse all of ComfyUI for constants to try, and the examples would depend on what a worker has imported.
+providers._get_local_constants = providers.Constants
 
 
 GPU = harness_host.torch.cuda.is_available()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that take minutes, as CI does")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -31,6 +42,8 @@ def pytest_xdist_auto_num_workers():
 def pytest_itemcollected(item):
     if item.get_closest_marker("gpu") and not GPU:
         item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("exhaustive"):
+        item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
     reasons = "".join(mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
     if {"checkout", "wrapper"} & set(item.fixturenames) or "needs THYME_" in reasons:
         item.add_marker("peers")
@@ -56,7 +69,9 @@ def scratch_kernel_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def host():
     """A real ComfyUI with the pack installed. `host.module("patches.models.wan")` reaches the copy that it loaded."""
-    return harness_host.start()
+    started = harness_host.start()
+    gc.freeze()  # ComfyUI often collects garbage, and would go through all of its modules each time
+    return started
 
 
 @pytest.fixture
