@@ -232,6 +232,7 @@ def small_wan(ui):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_report_without_passthrough_is_made_anew_for_each_run(ui, small_wan):
     ui.run()
     ui.page.evaluate("""app.graph.findNodesByType("ThymeReport")[0].disconnectInput(1)""")
@@ -277,6 +278,7 @@ def test_copy_puts_the_text_on_the_clipboard(ui, small_wan):
     assert ui.page.evaluate("navigator.clipboard.readText()") == text
 
 
+@pytest.mark.exhaustive
 def test_after_a_sampler_that_took_no_step_the_text_is_marked_old(ui, small_wan):
     ui.run()
     ui.set_input("KSampler", "denoise", 0)
@@ -284,6 +286,7 @@ def test_after_a_sampler_that_took_no_step_the_text_is_marked_old(ui, small_wan)
     assert ui.texts()[0].startswith("Old result")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ending", ["execution_error", "execution_interrupted"])
 def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(ui, small_wan, ending):
     ui.run()
@@ -301,6 +304,7 @@ def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(u
     assert ui.texts()[0].startswith("No speed-up")
 
 
+@pytest.mark.exhaustive
 def test_a_report_inside_a_subgraph_survives_a_tab_switch(ui, small_wan):
     ui.page.evaluate("""() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("ThymeReport"))) }""")
     ui.page.evaluate("() => { app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }")
