@@ -14,7 +14,7 @@ NODES = {
         "linear": ["auto", "thyme", "kitchen", "reference"],
         "measure_again": None,
     },
-    "ThymeReport": {"passthrough": None},
+    "ThymeReport": {"passthrough": None, "vae": None},
     "ThymeSaveCheckpoint": {"filename_prefix": None},
 }
 SAMPLE_ERROR = 0.015
@@ -29,7 +29,7 @@ def test_a_node_has_its_public_inputs_and_explains_itself(host, node_id):
     assert all(other.optional or other.default is not None for other in others)
     assert schema.search_aliases
     help_page = (ROOT / "web" / "docs" / f"{node_id}.md").read_text(encoding="utf-8")
-    assert all(each.tooltip and f"`{each.id}`" in help_page for each in schema.inputs)
+    assert all(each.tooltip and f"**{each.id}**" in help_page for each in schema.inputs)
 
 
 @pytest.mark.parametrize("node_id", ["ThymeSagePatch", "ThymeConvRotPatch", "ThymeBackendSelector"])
