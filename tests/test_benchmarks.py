@@ -11,6 +11,17 @@ from comfy_thyme.benchmarks import chart, chart_clip, chart_sparse
 from comfy_thyme.benchmarks.contest import contest
 from comfy_thyme.benchmarks.report import Report, option_parser
 
+MODEL_CASES = [
+    "wan14b-480p-branches",
+    "wan14b-480p-loras",
+    "wan14b-480p-fp8",
+    "wan14b-480p-saved",
+    "wan14b-convert",
+    "causal",
+    "ltx2-guides",
+    "wan5b-guard",
+]
+
 
 @pytest.fixture
 def out(tmp_path):
@@ -60,24 +71,12 @@ def test_the_sweep_finds_no_case_over_its_bound(run):
 
 
 @pytest.mark.usefixtures("host")
-@pytest.mark.parametrize(
-    "case",
-    [
-        "h3",
-        "wan14b-480p-branches",
-        "wan14b-480p-loras",
-        "wan14b-480p-fp8",
-        "wan14b-480p-saved",
-        "wan14b-convert",
-        "causal",
-        "ltx2-guides",
-        "wan5b-guard",
-    ],
-)
+@pytest.mark.parametrize("case", ["h3", *(pytest.param(case, marks=pytest.mark.exhaustive) for case in MODEL_CASES)])
 def test_a_model_benchmark_compares_ours_with_stock(run, case):
     assert run("models", case, "--stacks", "stock", "thyme")[case, "thyme"]["right"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("host")
 def test_an_adapter_is_timed_against_none(run):
     row = run("models", "h3-turbo", "--stacks", "stock", "--skip", "*mma", "--steps", "2")["h3-turbo", "thyme"]
@@ -85,6 +84,7 @@ def test_an_adapter_is_timed_against_none(run):
     assert row["of_plain_time"] > 0
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("host")
 def test_the_sparse_case_runs_sparse_without_its_guard(run):
     assert run("models", "h3-sparse", "--skip", "*guarded")["h3-sparse", "thyme-sparse"]["from_dense"] > 0
@@ -95,6 +95,7 @@ def test_the_long_videos_sampled_reference_is_the_hosts_block(run):
     assert run("models", "h3-long", "--stacks", "stock")["h3-long", "stock"]["update_error"] < 0.01
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("host")
 def test_the_vae_benchmark_compares_ours_with_stock(run):
     rows = run("vae", "wan2.1-480p-encode", "--skip", "*compiled", "--repeats", "1")
@@ -102,6 +103,7 @@ def test_the_vae_benchmark_compares_ours_with_stock(run):
     assert "strips" in rows["wan2.1-480p-encode", "thyme-short"]["details"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("host")
 def test_a_whole_clips_stages_add_up_and_are_drawn(run):
     row = run("clip", "h3-i2v", "--skip", "stock*", "thyme", "*fast")["h3-i2v", "thyme-sparse"]

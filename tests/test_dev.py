@@ -117,7 +117,7 @@ def test_the_peers_command_knows_every_pack_that_a_test_asks_for():
     assert {name for source in sources for name in re.findall(r"THYME_\w+_PATH", source)} == set(peers.PACKS)
 
 
-@pytest.mark.parametrize("make", [models.wan, models.h3])
+@pytest.mark.parametrize("make", [pytest.param(models.wan, marks=pytest.mark.exhaustive), models.h3])
 def test_the_demo_prints_time_memory_and_a_small_difference(host, make, capsys):
     demo.compare(host, "demo", make(), (64, 64, 5))
     rows = [line.split()[1:] for line in capsys.readouterr().out.splitlines()]

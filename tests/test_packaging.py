@@ -100,6 +100,7 @@ def samples(request, tmp_path_factory):
     return dict(zip(WAYS, json.loads(output.splitlines()[-1]), strict=True))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("way", WAYS)
 def test_comfyui_finds_every_node_and_samples(samples, way):
     assert samples[way]["nodes"] == NODES
@@ -108,6 +109,7 @@ def test_comfyui_finds_every_node_and_samples(samples, way):
     assert re.search(r"Fallbacks\s+none", samples[way]["report"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("way", ["wheel", "from_git"])
 def test_pip_installs_the_whole_pack_and_its_doctor_runs(request, repository, way):
     installed = request.getfixturevalue(way)
@@ -117,6 +119,7 @@ def test_pip_installs_the_whole_pack_and_its_doctor_runs(request, repository, wa
     assert any(state["available"] for state in found["devices"][0]["backends"])
 
 
+@pytest.mark.exhaustive
 def test_the_installed_kernels_need_no_comfyui(from_git):
     use = "import torch, comfy_thyme.kernels as k; print(k.quantize_weight(torch.ones(8, 256))[0].dtype, k.__file__)"
     assert python("-c", use, cwd=from_git.parent).startswith(f"torch.int8 {from_git.resolve()}")

@@ -92,6 +92,7 @@ def test_a_load_on_a_full_card_first_takes_back_what_pytorch_keeps(cache, monkey
     assert jit.load.__wrapped__(SMALL, torch.device("cuda", 0)) == "loaded"
 
 
+@pytest.mark.exhaustive
 def test_two_processes_never_see_each_others_partial_writes(cache):
     script = """
 import sys

@@ -18,9 +18,11 @@ from harness.compare import exact_attention, relative_error
 
 
 @pytest.fixture(scope="session")
-def way(mode):
+def way(mode, pytestconfig):
     if mode.options["backend"] == "thyme-mma-small":
         pytest.skip("has no sparse kernel")
+    if mode.options == {"backend": "reference", "precision": "accurate"} and not pytestconfig.getoption("exhaustive"):
+        pytest.skip("needs --exhaustive")
     return mode
 
 

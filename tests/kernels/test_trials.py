@@ -72,6 +72,8 @@ def dispatcher_of(monkeypatch):
 def in_a_new_process(hold_trials_here, monkeypatch, dispatcher_of):
     """A function that decides as a process that has just started would, and says whether that took a child."""
     hold_trials_here()
+    spec, checks = attention.trial_spec.AttentionTrialSpec, attention.trial_spec.AttentionTrialSpec.checks
+    monkeypatch.setattr(spec, "checks", lambda self: itertools.islice(checks(self), 1))  # the rest only take time here
     children, run_child = [], supervisor.run_child
     monkeypatch.setattr(supervisor, "run_child", lambda *args: children.append(args) or run_child(*args))
 

@@ -71,6 +71,7 @@ def test_each_is_rejected_with_its_reason_and_sampling_finishes_right(
     assert any(0 < share < 1 for share in progress)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("source", "told"),
     [

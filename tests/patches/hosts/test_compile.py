@@ -62,7 +62,9 @@ def untraced_linears(host, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["keep_graph", pytest.param("inductor", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("family", "order"), [("wan", "after"), ("h3", "before")])
+@pytest.mark.parametrize(
+    ("family", "order"), [("wan", "after"), pytest.param("h3", "before", marks=pytest.mark.exhaustive)]
+)
 def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears, chunk_rows, family, order, backend):
     chunk_rows(256)
     state = thyme.weights(family, layers=1)
@@ -80,6 +82,7 @@ def test_it_compiles_with_no_break_of_ours(host, thyme, graphs, untraced_linears
         assert sum("int8" in graph.code for graph in graphs) == 1
 
 
+@pytest.mark.exhaustive
 def test_w4a8_and_every_kind_of_adapter_compile_too(host, thyme, graphs, untraced_linears):
     from comfy.quant_ops import QUANT_ALGOS
 
@@ -93,6 +96,7 @@ def test_w4a8_and_every_kind_of_adapter_compile_too(host, thyme, graphs, untrace
     assert our_breaks() == untraced_linears == []
 
 
+@pytest.mark.exhaustive
 def test_a_new_resolution_gets_a_graph_with_fixed_sizes(host, thyme, graphs, untraced_linears):
     model = thyme.unguarded(host.load("resized", thyme.weights("wan", layers=1)))
     expected = thyme.sample(model, size=(96, 64, 9))
@@ -106,6 +110,7 @@ def test_a_new_resolution_gets_a_graph_with_fixed_sizes(host, thyme, graphs, unt
     assert untraced_linears == []
 
 
+@pytest.mark.exhaustive
 def test_the_guards_forward_alone_runs_outside_the_graph(host, thyme, graphs, untraced_linears):
     model, size = thyme.both(host.load("guarded", thyme.weights("wan", layers=1))), (64, 64, 5)
     untraced_linears.clear()
@@ -120,6 +125,7 @@ def test_the_guards_forward_alone_runs_outside_the_graph(host, thyme, graphs, un
     assert len(host.module("patches.report.text").error_plot(compiled)) == 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["keep_graph", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.usefixtures("untraced_linears", "graphs")
 def test_the_second_and_third_of_three_equal_runs_compile_nothing(host, thyme, backend):

@@ -184,6 +184,7 @@ def test_an_object_patch_that_feigns_the_hosts_name_keeps_its_effect(thyme, path
     assert_keeps_its_effect(thyme, thyme.load("wan"), theirs)
 
 
+@pytest.mark.exhaustive
 def test_under_torch_compile_a_pack_inside_the_forward_keeps_its_effect(thyme, notices):
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 
@@ -206,6 +207,7 @@ def test_under_torch_compile_a_pack_inside_the_forward_keeps_its_effect(thyme, n
     assert "torch.compile hides whether test_foreign_code.py patches it" in notices()
 
 
+@pytest.mark.exhaustive
 def test_under_torch_compile_the_hosts_mlp_on_int8_layers_is_not_traced(thyme):
     """On a GPU, tracing it fails inside comfy-kitchen. The hook is on the loader's layer, and must still be called."""
     from comfy_extras.nodes_torch_compile import TorchCompileModel

@@ -91,6 +91,7 @@ started.node("ThymeConvRotPatch", started.load("wan", models.wan()))
 """
 
 
+@pytest.mark.exhaustive
 def test_a_crash_leaves_nothing_behind(tmp_path):
     folder = tmp_path / "dépôt temporaire"
     assert subprocess.run([sys.executable, "-c", CRASH, ROOT, folder], check=False).returncode == 7

@@ -205,6 +205,7 @@ def test_the_attention_patch_alone_streams_fp8_on_the_hosts_kernel(
     assert all(weight.quantizes_input for weight, _ in inputs)
 
 
+@pytest.mark.exhaustive
 def test_under_torch_compile_it_falls_back_to_what_the_compiler_can_trace(
     host, thyme, notices, memory_need, card_with_kernels
 ):
