@@ -133,21 +133,21 @@ def block_linears(state: State) -> list[str]:
 
 
 def int8_convrot(state: State, layers: list[str] | None = None) -> State:
-    """The checkpoint in ComfyUI's ConvRot INT8 format, quantised by kitchen so that it owes nothing to our code."""
+    """The checkpoint in ComfyUI's ConvRot INT8 format."""
+    options = {"convrot": True, "convrot_groupsize": CONVROT_GROUP}
+    marker = {"format": "int8_tensorwise"} | options
+    return quantized(state, layers or block_linears(state), marker, "TensorWiseINT8Layout", per_channel=True, **options)
+
+
+def quantized(state: State, layers: list[str], marker: dict[str, object], layout: str, **options: object) -> State:
+    """By kitchen, so that it owes nothing to our code. `marker` tells ComfyUI each layer's format."""
     from comfy_kitchen.tensor import QuantizedTensor
 
-    layout = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": CONVROT_GROUP})
     converted = dict(state)
-    for layer in layers or block_linears(state):
-        weight = QuantizedTensor.from_float(
-            state[f"{layer}.weight"],
-            "TensorWiseINT8Layout",
-            per_channel=True,
-            convrot=True,
-            convrot_groupsize=CONVROT_GROUP,
-        )
+    for layer in layers:
+        weight = QuantizedTensor.from_float(state[f"{layer}.weight"], layout, **options)
         converted.update(weight.state_dict(f"{layer}.weight"))
-        converted[f"{layer}.comfy_quant"] = torch.tensor(list(layout.encode()), dtype=torch.uint8)
+        converted[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
     return converted
 
 

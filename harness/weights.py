@@ -1,6 +1,5 @@
 """Generated checkpoints in GGUF and W4A8, and adapters other than plain LoRAs."""
 
-import json
 from collections.abc import Callable
 
 import torch
@@ -50,15 +49,10 @@ def _q4_k(weight: Tensor) -> Tensor:
 
 
 def w4a8(state: State) -> State:
-    """Quantised by kitchen. ComfyUI loads it from 0.33 on."""
-    from comfy_kitchen.tensor import QuantizedTensor
-
-    converted, layout = dict(state), json.dumps({"format": "asym_w4a8_int8"})
-    for layer in models.block_linears(state):
-        weight = QuantizedTensor.from_float(state[f"{layer}.weight"].bfloat16(), "AsymW4A8Int8Layout")
-        converted |= weight.state_dict(f"{layer}.weight")
-        converted[f"{layer}.comfy_quant"] = torch.tensor(list(layout.encode()), dtype=torch.uint8)
-    return converted
+    """ComfyUI loads it from 0.33 on."""
+    layers = models.block_linears(state)
+    rounded = {f"{layer}.weight": state[f"{layer}.weight"].bfloat16() for layer in layers}
+    return models.quantized(state | rounded, layers, {"format": "asym_w4a8_int8"}, "AsymW4A8Int8Layout")
 
 
 def lokr(state: State, factor: int = 8, size: float = 0.4, only: str = "") -> State:

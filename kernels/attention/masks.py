@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-_BLOCK = 128
 _LARGEST = 1024.0  # in base 2, as csrc/attention_softmax.cuh takes a bias; the negative of it hides a key
 _FAR = 8.0  # float16 resolves a bias up to this well
 _MOST_RANGES = 8  # each is a launch of its own
@@ -38,12 +36,6 @@ class KeyBias(NamedTuple):
     def as_mask(self, dtype: torch.dtype) -> Tensor:
         """Additive, [batch or 1, 1, 1, keys]."""
         return (self.base2.float() * math.log(2)).to(dtype)[:, None, None]
-
-    def in_blocks(self, batch: int) -> tuple[Tensor, Tensor]:
-        """For the kernels: [batch, blocks, 128], and int32 [batch, blocks], which is 1 where a block has any bias."""
-        padded = F.pad(self.base2.expand(batch, -1), (0, -self.base2.shape[1] % _BLOCK))
-        blocks = padded.contiguous().view(batch, -1, _BLOCK)
-        return blocks, (blocks != 0).any(2).int()
 
 
 class BiasedQueries(NamedTuple):

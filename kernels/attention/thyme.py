@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
@@ -57,7 +58,7 @@ class ThymeKV(PreparedKV):
         multiplier = scale * math.log2(math.e) / self.dim
         q, norm_rope = norm_rope_kernel.fusable(q, norm_rope)
         codes, scales = norm_rope_kernel.quantize_queries(q, norm_rope, self.blocks.statistics, multiplier)
-        biases, biased = (None, None) if bias is None else bias.in_blocks(self.batch)
+        biases, biased = (None, None) if bias is None else _in_blocks(bias, self.batch)
         routing = router(codes, scales) if router else (None, biased, biases)
         out, log_totals = q.new_empty(q.shape) if out is None else out, torch.empty_like(scales)
         _attention(codes, scales, *self.blocks, self.length, out, log_totals, self.tile, self.fp8, *routing)
@@ -104,6 +105,13 @@ class ThymeAttention(StreamingBackend):
 
 
 THYME_BACKENDS = tuple(map(ThymeAttention, TILES))
+
+
+def _in_blocks(bias: KeyBias, batch: int) -> tuple[Tensor, Tensor]:
+    """[batch, blocks, BLOCK], and int32 [batch, blocks], which is 1 where a block has any bias."""
+    padded = F.pad(bias.base2.expand(batch, -1), (0, -bias.base2.shape[1] % BLOCK))
+    blocks = padded.contiguous().view(batch, -1, BLOCK)
+    return blocks, (blocks != 0).any(2).int()
 
 
 @launch_op("values", "notes")

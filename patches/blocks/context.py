@@ -122,10 +122,8 @@ class BlockContext:
         """Likewise, with a mask."""
         q, k, v = map(self.host.plain, (q, k, v))
         self.stay_dense("it has a mask")
-        scale, backend = (
-            attention.softmax_scale(scale, q),
-            self._dense(attention.call_for(q, k, "accurate", (KEY_BIAS,))),
-        )
+        scale = attention.softmax_scale(scale, q)
+        backend = self._dense(attention.call_for(q, k, "accurate", (KEY_BIAS,)))
         if backend is attention.EXACT:
             return None
         out = backend.attend_biased(q, k, v, scale, ranges)

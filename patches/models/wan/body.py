@@ -14,7 +14,7 @@ from ...blocks.host import WeightLease
 from ...blocks.kv_cache import KVCache
 from ...blocks.mlp import Mlp
 from ...blocks.self_attention import Projections, Segment, SelfAttention, segments_of_batch
-from ...blocks.sublayer import Sublayer
+from ...blocks.sublayer import Sublayer, of_item
 from ...settings import Module
 
 CROSS_KINDS = {"WanT2VCrossAttention": "t2v_cross_attn", "WanI2VCrossAttention": "i2v_cross_attn"}
@@ -89,7 +89,7 @@ class Body:
         table = (self.block.modulation.to(e) + e).to(x.dtype)
         table[:, :, 1::3].add_(1)
         index = frame_of_each_token(table.shape[1], x.shape[1], x.device)
-        tables = [table[item if len(table) > 1 else 0].unbind(1) for item in range(len(x))]
+        tables = [of_item(table, item).unbind(1) for item in range(len(x))]
 
         def gated(source: Tensor, target: Tensor, half: int) -> list[Sublayer]:
             halves = (columns[3 * half : 3 * half + 3] for columns in tables)
