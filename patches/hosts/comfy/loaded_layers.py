@@ -5,6 +5,7 @@ a node that reads the loader's model finds what it would at a fresh start, and o
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -39,8 +40,8 @@ class LoadedLayers:
         self._hosts_backup, self._hosts_pinned = model.backup, model.pinned
         self._backup: dict[str, Backup] = {}
         self._pinned: set[str] = set()
-        self._attributes = vars(model.model)
-        self._attributes[_ATTRIBUTE] = self
+        self._owner = weakref.proxy(model.model)
+        setattr(self._owner, _ATTRIBUTE, self)
 
     @staticmethod
     def of(model: Patcher) -> "LoadedLayers | None":
@@ -82,7 +83,7 @@ class LoadedLayers:
         for key, backup in self._backup.items():
             path, _, name = key.rpartition(".")
             comfy.utils.set_attr_param(self.layers[path], name, backup.weight)
-        del self._attributes[_ATTRIBUTE]
+        delattr(self._owner, _ATTRIBUTE)
 
     def __del__(self) -> None:
         """A dying model unpins only what is in its tree. RAM that is freed while pinned breaks later copies."""

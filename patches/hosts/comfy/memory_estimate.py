@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from comfy.utils import set_attr
+from comfy.utils import ATTR_UNSET, set_attr
 
 from ...models import family_of
 from ...models.transformer import uncompiled
@@ -53,10 +53,13 @@ def _with_share(share: float, model: Patcher, prepare: Any) -> Any:
         return share * hosts_estimate(*args, **kwargs) + ours
 
     # The host asks, and then undoes this along with the object patches, as it begins to load.
-    displaced = set_attr(base, "memory_required", estimate)
+    displaced = vars(base).get("memory_required", ATTR_UNSET)  # a bound method, put back, would keep the model alive
+    base.memory_required = estimate
     model.object_patches_backup.setdefault("memory_required", displaced)
     try:
         return prepare()
     finally:
         if vars(base).get("memory_required") is estimate:
-            base.memory_required = displaced
+            set_attr(base, "memory_required", displaced)
+            if displaced is ATTR_UNSET:
+                model.object_patches_backup.pop("memory_required", None)

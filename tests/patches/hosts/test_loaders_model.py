@@ -131,3 +131,15 @@ def test_a_hook_lora_that_also_changes_a_norm_and_a_bias(host, thyme, form):
     assert relative_error(sample(patched, lora | others), expected) < 0.1 * relative_error(
         sample(stock, lora), expected
     )
+
+
+def test_a_dropped_model_is_freed_at_once_or_the_host_would_warn_of_a_leak(thyme):
+    patched = thyme.both(thyme.load("wan"))
+    thyme.sample(patched, **SMALL)
+    alive = [weakref.ref(patched.model), weakref.ref(patched.model.diffusion_model)]
+    gc.disable()
+    try:
+        del patched
+        assert [each() for each in alive] == [None, None]
+    finally:
+        gc.enable()
