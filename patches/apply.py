@@ -72,7 +72,7 @@ def patch_linears(model: Patcher, keep_exact: str, error_budget: float = ERROR_B
     if not wan_wrapper.owns(model):
         clone.patches_uuid = uuid.uuid4()  # the host must not take these weights for the source's
         patcher.extend(clone)
-        trials.hold_for(clone.load_device, clone.model.get_dtype_inference(), settings_of(clone), family.head_sizes)
+        trials.hold_for_model(clone)
         clone.convert_layers()
     return clone
 

@@ -16,12 +16,18 @@ from ...kernels.trials import ROOM
 from ...kernels.trials.supervisor import Progress
 from ..models import family_of
 from ..settings import Patcher, Settings, settings_of
+from .comfy.formats import is_packed
 
 _MASKS = ("attention_mask", "guide_attention_entries")  # what in a prompt's conditioning may become one
 
 
 def hold_for(
-    device: torch.device, dtype: torch.dtype, settings: Settings, dims: tuple[int, ...] = (128,), masked: bool = False
+    device: torch.device,
+    dtype: torch.dtype,
+    settings: Settings,
+    dims: tuple[int, ...] = (128,),
+    masked: bool = False,
+    requantizes: bool = False,
 ) -> None:
     """Whichever of our nodes asks, it is for all, as each child process costs seconds. `dims` are head sizes."""
     calls = product(dims, PRECISIONS)
@@ -37,16 +43,22 @@ def hold_for(
         wanted += [sparse.dispatcher.trial(settings.sparse_backend, call) for call in asked]
     wanted.append(linear.dispatcher.trial(settings.linear_backend, Call(device, dtype, GROUP)))
     wanted.append(linear.dispatcher.trial("auto", Call(device, torch.float16, GROUP)))  # for weights and LoRAs
-    wanted.append(requantize.trial(device))
+    wanted += [requantize.trial(device)] if requantizes else []
     hold_trials(wanted, lambda: make_room(device))
+
+
+def hold_for_model(model: Patcher, masked: bool = False) -> None:
+    network, settings = model.model.diffusion_model, settings_of(model)
+    requantizes = bool(model.patches or model.hook_patches) or any(map(is_packed, network.modules()))
+    dtype, dims = model.model.get_dtype_inference(), family_of(network).head_sizes
+    hold_for(model.load_device, dtype, settings, dims, masked, requantizes)
 
 
 def before_loading(
     executor: Any, model: Patcher, noise_shape: Any, conds: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
-    dims = family_of(model.model.diffusion_model).head_sizes
     masked = any(each.get(key) is not None for group in conds.values() for each in group or () for key in _MASKS)
-    hold_for(model.load_device, model.model.get_dtype_inference(), settings_of(model), dims, masked)
+    hold_for_model(model, masked)
     return executor(model, noise_shape, conds, *args, **kwargs)
 
 

@@ -52,7 +52,7 @@ def save_int8(model: Patcher, filename_prefix: str) -> Saved:
         codes = torch.empty(source.out_features, source.in_features, dtype=torch.int8, device="meta")
         plan |= _entries(name, codes, torch.empty(len(codes), 1, dtype=torch.float32, device="meta"))
 
-    trials.hold_for(model.load_device, model.model.get_dtype_inference(), settings_of(model))
+    trials.hold_for_model(model)
     damaged: list[str] = []
     tensors = itertools.chain(with_progress(copied.items()), _converted(model, sources))
     path = tensor_file.write_new(names, plan, _checked(tensors, file, sources, damaged), file.metadata)

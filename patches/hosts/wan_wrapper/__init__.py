@@ -29,7 +29,7 @@ def hook(clone: Patcher) -> None:
     if settings.precision is None and settings.linears is None:
         return
     _check_patchable(source)
-    trials.hold_for(device, source["base_dtype"], settings)
+    trials.hold_for(device, source["base_dtype"], settings, requantizes=True)  # a later node may add adapters
     clone.model = copy_of(source)
     names = [name for name in settings.linears.layers if name not in settings.linears.exact] if settings.linears else []
     notes = convert_layers(source, clone.model, names, device, clone.offload_device)
