@@ -31,8 +31,8 @@ SHAPES = [
     (512, 512, 176, 320),
     (1024, 1024, 88, 160),
 ]
-OURS = ("thyme", "thyme-cudnn") if GPU else ("reference",)
-ERROR_LIMITS = {"thyme-fast": 0.025}
+OURS = ("thyme", "thyme-mma", "thyme-cudnn") if GPU else ("reference",)
+ERROR_LIMITS = {"thyme-fast": 0.025, "thyme-mma-fast": 0.025}
 ERROR_LIMIT = 0.01
 
 
@@ -43,6 +43,8 @@ def compare(report: Report, shape: tuple[int, int, int, int]) -> None:
     weight = weight.contiguous(memory_format=torch.channels_last_3d)
     norm = RmsNorm(x.new_full([inputs], inputs**0.5, dtype=torch.float32))
 
+    bias = x.new_zeros(outputs)
+
     # Throughout, the two frames serve as their own history.
     def plainly(x: Tensor, weight: Tensor) -> Tensor:
         clip = norm.activated(x).repeat(2, 1, 1, 1).movedim(3, 0)
@@ -50,15 +52,18 @@ def compare(report: Report, shape: tuple[int, int, int, int]) -> None:
 
     def ours(backend: ConvolutionBackend, prepared: Prepared) -> Tensor:
         activated = backend.activate(Frames(x), norm, prepared.step)
-        return backend.convolve(activated, activated, prepared, norm.border)
+        return backend.convolve(activated, activated, prepared, norm.border, bias, None).x
 
     def check(name: str, result: Tensor) -> Figures:
         error = relative_error(result, expected)
         return {"error": error, "right": error <= ERROR_LIMITS.get(name, ERROR_LIMIT)}
 
     expected, backends = plainly(x.float(), weight.float()), {each.name: each for each in convolution.BACKENDS}
-    rows = {"exact": ("exact", None), "thyme-fast": (OURS[0], step_for(norm.activated(x)))}
-    rows |= {row: (name, None) for row, name in zip(("thyme", "thyme-cudnn"), OURS, strict=False)}
+    rows: dict[str, tuple[str, Tensor | None]] = {"exact": ("exact", None)}
+    for row, name in zip(("thyme", "thyme-mma", "thyme-cudnn"), OURS, strict=False):
+        rows[row] = name, None
+        if backends[name].quantises:
+            rows[f"{row}-fast"] = name, step_for(norm.activated(x))
     calls = {"torch": partial(plainly, x, weight)}
     for row, (name, step) in rows.items():
         calls[row] = partial(ours, backends[name], backends[name].prepare(weight, step))

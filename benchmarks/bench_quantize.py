@@ -13,7 +13,7 @@ from comfy_kitchen.backends import cuda as kitchen
 
 from comfy_thyme.kernels import quantize_rows
 from comfy_thyme.kernels.linear.operands import GROUP, Quantized, Rows
-from comfy_thyme.kernels.linear.reference import rotate
+from comfy_thyme.kernels.linear.rotation import rotate
 from harness.compare import relative_error
 from harness.measure import GPU
 

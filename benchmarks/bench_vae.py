@@ -1,7 +1,8 @@
 """ComfyUI's VAEs at their real size with random weights: stock, under torch.compile, and through Thyme VAE.
 
 `seconds` is the host's whole encode or decode, from RAM to RAM, and `peak_mib` is above its start. `error` is relative
-L2 against float32, on the clip's first frames. `thyme-short` has a quarter of stock's peak free.
+L2 against float32, on the clip's first frames. `thyme-short` has so little free that it plans for a quarter of
+stock's peak.
 """
 
 import functools
@@ -32,6 +33,7 @@ CLIPS: dict[str, tuple[str, Size]] = {
     "h3": ("h3", (1344, 768, 124)),
 }
 CHECKED_FRAMES = {"wan2.1": 13, "wan2.2": 13, "h3": 22}  # enough to meet every shape of a longer clip
+SHORT = 0.31  # of stock's peak; a plan leaves a fifth of what is free alone
 MOST_ERROR = 1.2  # times stock's
 MOST_GROWTH = 1.1  # of the peak, for ten times the frames
 BACKEND = "auto" if GPU else "reference"
@@ -86,7 +88,7 @@ def compare(case: Case) -> None:
     if case.method == "decode":
         rows["thyme-fast"] = lambda: patched(stock, "fast")
     if case.name != "h3":
-        rows["thyme-short"] = lambda: _with_free(patched(stock), case.found("stock")["peak_mib"] * MIB / 4)
+        rows["thyme-short"] = lambda: _with_free(patched(stock), case.found("stock")["peak_mib"] * MIB * SHORT)
     for name, make in rows.items():
         if figures := case.report.attempt(name, functools.partial(_row, case, name, make, expected)):
             case.report.add(name, **figures)
@@ -115,6 +117,9 @@ def how_it_ran(vae: Vae) -> str:
 
 def _row(case: Case, name: str, make: Callable[[], Vae], expected: Tensor) -> Figures:
     vae = make()
+    if name == "stock-compiled":  # each length of clip is compiled anew, which takes minutes
+        getattr(vae, case.method)(case.given(vae, case.size[2]))
+        return case.cost(vae)
     figures = {"error": relative_error(case.first_frames(vae), expected)}
     figures = case.cost(vae) | figures
     if not name.startswith("thyme"):

@@ -35,6 +35,7 @@ def linears(dtype: torch.dtype) -> None:
     for backend in BACKENDS:
         linear.apply(Rows(x), joined, residual=residual, out=stream, backend=backend)
         linear.apply(Rows(x, "gelu_tanh"), plain, backend=backend)
+        linear.dispatcher.backends[backend].error_and_product(Rows(x), plain)
         linear.apply(Rows(x.repeat(1, 2), "swiglu"), plain, backend=backend)
         for norm in ("layer", "rms"):
             rows = Rows(x, modulation=Modulation(norm, 1e-6, table, table, index))
@@ -60,7 +61,8 @@ def attentions(dtype: torch.dtype) -> None:
     x = gaussian(1, 33, 2, 128, dtype=dtype)
     h3 = NormRope(gaussian(128, dtype=dtype), rope=gaussian(1, 33, 48, 2, 2, dtype=dtype), split_half=True)
     wan = NormRope(gaussian(2, 128, dtype=dtype), rope=gaussian(1, 33, 64, 2, 2, dtype=torch.float32))
-    for norm_rope in (h3, wan):
+    ltx = NormRope(wan.weight, rope=gaussian(1, 33, 2, 64, 2, 2, dtype=dtype), split_half=True)
+    for norm_rope in (h3, wan, ltx):
         kv = prepare_kv(norm_rope_kernel.apply(x, norm_rope), x, backend="thyme")
         kv.fill(x, x, 33, norm_rope)
         kv.attend(x, 0.1, norm_rope)
@@ -81,7 +83,8 @@ def convolutions(dtype: torch.dtype) -> None:
     """The trial's checks are on awkward sizes already."""
     for needs in ((), (FAST,)):
         for check in convolution.dispatcher.spec_for(Call(DEVICE, dtype, 32, needs)).checks():
-            check.run(convolution.dispatcher.backends["thyme"])
+            for backend in ("thyme", "thyme-mma", "thyme-cudnn"):
+                check.run(convolution.dispatcher.backends[backend])
 
 
 if __name__ == "__main__":

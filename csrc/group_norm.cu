@@ -2,7 +2,7 @@
 //   first:  x += bias + residual, in place, and each thread's sums of x and of its square
 //   APPLY:  out = SiLU((x - mean) / deviation * gain + shift), with a reflected border of one pixel
 // A thread keeps to eight channels, so their sums, or their scales, stay in its registers for all of its pixels.
-#include "common.cuh"
+#include "activated.cuh"
 
 struct GroupNormArgs {
   u16* x;
@@ -12,7 +12,7 @@ struct GroupNormArgs {
   const u16* bias;
   float* sums;  // first: [frames, blocks, lanes, 2, channels]. APPLY: their totals, [frames, 2, groups]
   const float *gain, *shift;
-  u16* out;
+  u8* out;
   i64 height, width, channels, groups;
   double eps;
 };
@@ -52,11 +52,8 @@ DEVICE void apply(const GroupNormArgs& a, int channel, int first, int step) {
     const int row = reflected(pixel / (width + 2) - 1, height), column = reflected(pixel % (width + 2) - 1, width);
     float v[8];
     unpack8<ELEMENT>(load16(a.x + blockIdx.y * a.frame_stride + (row * width + column) * a.channels + channel), v);
-    UNROLL for (int e = 0; e < 8; ++e) {
-      const float normed = fmaf(v[e], scales[e], shifts[e]);
-      v[e] = normed * fast_reciprocal(1.f + fast_exp2(normed * -1.44269504f));
-    }
-    *reinterpret_cast<uint4*>(a.out + (i64(blockIdx.y) * pixels + pixel) * a.channels + channel) = pack8<ELEMENT>(v);
+    UNROLL for (int e = 0; e < 8; ++e) v[e] = silu(fmaf(v[e], scales[e], shifts[e]));
+    store_activated(a.out, pixels, a.channels, pixel, channel, v);
   }
 }
 

@@ -9,9 +9,9 @@
 
 enum Target { PLAIN, QUERIES, KEYS, SAGE, CORRECT };
 constexpr int TOKENS = THREADS / 4;
-constexpr bool ONLY_TURNS = TARGET == PLAIN && HEAD_NORM == NO_HEAD_NORM && PAIRS > 0;
+constexpr bool SWAPS_HALVES = SPLIT_HALF && 2 * PAIRS == HEAD_DIM;
 // The others have no registers for the next head, or for the norm's weight beside a whole head's table.
-constexpr bool LOADS_AHEAD = THREADS < 512 && TARGET != CORRECT && !ONLY_TURNS;
+constexpr bool LOADS_AHEAD = THREADS < 512 && TARGET != CORRECT && !SWAPS_HALVES;
 constexpr bool KEEPS_WEIGHT = THREADS < 512 || PAIRS < 64;
 static_assert(TARGET != KEYS || TOKENS == BLOCK / 4, "a block of keys has four scales");
 
@@ -22,7 +22,7 @@ struct NormRopeArgs {
   const float* mean_square;  // [batch, tokens]
   double eps;
   const u8* rope;
-  i64 rope_batch_stride, rope_token_stride;  // in bytes
+  i64 rope_batch_stride, rope_token_stride, rope_head_stride;  // in bytes. With a table for each head, a block takes one
   void* out;
   float* scales;      // for CORRECT: attention's log_totals
   i64 fp8_values;     // for CORRECT
@@ -184,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 || TARGET ==
     UNROLL for (int c = 0; c < CHUNKS; ++c) inputs[c] = load16(from + first_channel(c));
   };
   if (LOADS_AHEAD) load(first_head);
-  const u8* table = a.rope + blockIdx.z * a.rope_batch_stride + token * a.rope_token_stride;
+  const u8* table = a.rope + blockIdx.z * a.rope_batch_stride + token * a.rope_token_stride + first_head * a.rope_head_stride;
   const Rope rope(table);
   const float mean_square = HEAD_NORM == ALL_HEADS ? __ldg(a.mean_square + row) : 0.f;
   _Pragma("unroll 1") for (int head = first_head; head < stop_head; ++head) {

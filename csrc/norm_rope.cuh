@@ -70,6 +70,10 @@ struct Rope {
 
   static DEVICE void fetch_partners(const Head& v, int c, float* partners) {
     constexpr int DISTANCE = PAIRS / 8 % 4;
+    if constexpr (DISTANCE == 0) {
+      UNROLL for (int e = 0; e < 8; ++e) partners[e] = v[partner_chunk(c, 0)][e];
+      return;
+    }
     const uint4 for_low = pack8<ELEMENT>(v[partner_chunk(c, 0)]), for_high = pack8<ELEMENT>(v[partner_chunk(c, 2)]);
     const bool sends_to_high = (threadIdx.x ^ DISTANCE) & 2;
     const auto exchange = [&](u32 low, u32 high) {

@@ -24,6 +24,7 @@ struct QuantizeArgs {
   double eps;
 };
 
+constexpr float ERROR_GAIN = 96;  // with its roundings to 16 bits, a code can be more than one step off
 // Both paddings keep the transposes free of bank conflicts.
 constexpr int SCRATCH_ROW = 20, SCRATCH_FLOATS = 16 * SCRATCH_ROW + 16;
 constexpr int QUANTIZE_SHARED_BYTES_A_THREAD = SCRATCH_FLOATS * 4 / 16;
@@ -143,6 +144,7 @@ DEVICE void store_codes(const Args& a, const int (&columns)[ROUNDS], const float
 }
 
 // Launched with a block a row, of enough whole warps that ROUNDS * 16 channels a thread cover the width.
+// With a second row of blocks, the codes follow those of their own rounding errors, which the guard multiplies too.
 template <class E, int ACTIVATION, int NORM, int ROUNDS>
 DEVICE void quantize_row(const QuantizeArgs& a) {
   extern __shared__ __align__(16) float all_scratch[];
@@ -175,8 +177,21 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
   }
   peak = block_peak(peak, peaks) * (1.f / 16);
   const float scale = max_or_nan(peak * (1.f / 127), SMALLEST_SCALE);
-  if (threadIdx.x == 0) a.scales[blockIdx.x] = scale;
+  const bool for_errors = blockIdx.y + 1 < gridDim.y;
+  if (threadIdx.x == 0) a.scales[blockIdx.y * gridDim.x + blockIdx.x] = for_errors ? scale / ERROR_GAIN : scale;
 
   const Divider<E, ACTIVATION != SWIGLU && NORM == NO_NORM> divide(scale, peak);
-  store_codes(a, columns, v, divide, scratch, lane);
+  const struct {
+    i8* codes;
+    i64 width;
+  } out = {a.codes + blockIdx.y * gridDim.x * a.width, a.width};
+  const auto errors = [&](float first, float second) {
+    const float2 codes = divide(first, second);
+    const auto error = [&](float code, float value) {
+      return (fminf(rintf(code), 127.f) - value * (1.f / 16) * fast_reciprocal(scale)) * ERROR_GAIN;
+    };
+    return float2{error(codes.x, first), error(codes.y, second)};
+  };
+  if (for_errors) store_codes(out, columns, v, errors, scratch, lane);
+  else store_codes(out, columns, v, divide, scratch, lane);
 }

@@ -6,7 +6,9 @@ Start the host first, as that puts ComfyUI on the path.
 # ruff: noqa: C408
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +21,8 @@ from .models import State
 Conditioning = dict[str, Any]
 
 _BLOCK = re.compile(r"(\w*blocks|layers|\w+_refiner)\.\d+\.")
+_MAIN_BLOCK = re.compile(r"(\w*blocks|layers)\.(\d+)\.(.+)")
+_DEPTHS = {"num_layers", "n_layers", "layers", "depth", "depth_single_blocks"}
 _STAYS_IN_16_BITS = re.compile(r"_mod\.|modulation|to_gate_logits")
 
 
@@ -73,6 +77,22 @@ class Architecture:
             patch("comfy.model_detection.model_config_from_unet_config", return_value=self._spec()),
         ):
             return host.nodes.UNETLoader().load_unet(file, "default")[0]
+
+    def load_deeper(self, host: Host, name: str, state: State, times: int) -> Model:
+        """With so many times the main blocks, which share the file's bytes."""
+        import comfy.utils
+
+        def with_repeats(*args: Any, **kwargs: Any) -> Any:
+            found, metadata = load(*args, **kwargs)
+            blocks = {key: block for key in found if (block := _MAIN_BLOCK.fullmatch(key))}
+            counts = Counter(owner for owner, _ in {block.group(1, 2) for block in blocks.values()})
+            for (key, block), turn in product(blocks.items(), range(1, times)):
+                found[f"{block[1]}.{int(block[2]) + turn * counts[block[1]]}.{block[3]}"] = found[key]
+            return found, metadata
+
+        load, depths = comfy.utils.load_torch_file, {key: times * self.config[key] for key in _DEPTHS & self.config.keys()}
+        with patch("comfy.utils.load_torch_file", with_repeats):
+            return self.but(**depths).load(host, name, state)
 
     def latent_shape(self, size: Size | None = None, batch: int = 1) -> tuple[int, ...]:
         width, height, frames = size or self.size

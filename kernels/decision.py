@@ -30,8 +30,9 @@ class Selection:
     def __init__(self, candidates: Sequence[Backend], card: Card, call: Call, trial: Trial | None) -> None:
         self.candidates, self.card, self.call = candidates, card, call
         self.results, self.ladder = ({}, ()) if trial is None else (trials.results(trial), trial.spec.ladder)
+        self.size = call.size if trial is None else trial.spec.on_ladder(call.size)
         passed = {name: result for name, result in self.results.items() if result.cause is None}
-        self.seconds = {name: result.seconds_at(self.ladder, call.size) for name, result in passed.items()}
+        self.seconds = {name: result.seconds_at(self.ladder, self.size) for name, result in passed.items()}
         self.met_a_full_card = False
         self.barred = {each.name: cause for each in candidates if (cause := self._why_barred(each))}
 
@@ -116,7 +117,7 @@ class Selection:
         """Of the operation alone: a fourth size says what comes before it."""
         if not {"exact", chosen.name} <= self.seconds.keys():
             return None
-        exact, own = (self.results[name].seconds_at(self.ladder, self.call.size[:3]) for name in ("exact", chosen.name))
+        exact, own = (self.results[name].seconds_at(self.ladder, self.size[:3]) for name in ("exact", chosen.name))
         return exact / own
 
 

@@ -1,4 +1,6 @@
-"""The other popular models, at their real width and the size of ComfyUI's own template, with four main blocks.
+"""The other popular models, at their real width and the size of ComfyUI's own template.
+
+Most have twelve main blocks, which repeat a few, so that what a forward does once weighs little. Wan's are long, and four do.
 
 `ms` is a whole forward here. A sample is right if it is close to stock's, or as close as the host's own INT8 is.
 """
@@ -46,12 +48,13 @@ class Case:
     text: int
     setup: str = "any"
     inputs: Callable[[Architecture, Size], Inputs] = plain
+    repeats: int = 12
 
 
 # fmt: off
 _WAN = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 4}
 _LTX2 = Case(families.LTX2_3, {
-    "text_width": 7680, "caption_channels": 3840, "connector_num_attention_heads": 30, "num_layers": 4,
+    "text_width": 7680, "caption_channels": 3840, "connector_num_attention_heads": 30, "num_layers": 1,
     "num_attention_heads": 32, "cross_attention_dim": 4096,
     "audio_num_attention_heads": 32, "audio_cross_attention_dim": 2048,
 }, (1280, 704, 121), 1024, "ltx2")
@@ -59,21 +62,21 @@ CASES = {
     "ltx2": _LTX2,
     "ltx2-guides": replace(_LTX2, inputs=guided),
     "qwen-image": Case(families.QWEN_IMAGE, {
-        "text_width": 3584, "joint_attention_dim": 3584, "num_attention_heads": 24, "num_layers": 4,
+        "text_width": 3584, "joint_attention_dim": 3584, "num_attention_heads": 24, "num_layers": 1,
     }, (1328, 1328, 1), 128),
     "z-image": Case(families.Z_IMAGE, {
-        "text_width": 2560, "cap_feat_dim": 2560, "dim": 3840, "n_heads": 30, "n_kv_heads": 30, "n_layers": 4,
+        "text_width": 2560, "cap_feat_dim": 2560, "dim": 3840, "n_heads": 30, "n_kv_heads": 30, "n_layers": 1,
     }, (1024, 1024, 1), 128),
     "flux2": Case(families.FLUX2, {
         "text_width": 15360, "context_in_dim": 15360, "hidden_size": 6144, "num_heads": 48,
         "depth": 1, "depth_single_blocks": 3,
-    }, (1024, 1024, 1), 512),
+    }, (1024, 1024, 1), 512, repeats=3),
     "krea2": Case(families.KREA2, {
         "text_width": 12 * 2560, "txtdim": 2560, "txtheads": 20, "txtkvheads": 20,
-        "features": 6144, "heads": 48, "kvheads": 12, "multiplier": 4, "layers": 4,
+        "features": 6144, "heads": 48, "kvheads": 12, "multiplier": 4, "layers": 1,
     }, (1024, 1024, 1), 128),
-    "vace": Case(families.VACE, _WAN | {"vace_layers": 1}, (720, 720, 81), 512, "any-wan", controlled),
-    "animate2": Case(families.ANIMATE2, _WAN, (832, 480, 81), 512, "any-wan", controlled),
+    "vace": Case(families.VACE, _WAN | {"vace_layers": 1}, (720, 720, 81), 512, "any-wan", controlled, 1),
+    "animate2": Case(families.ANIMATE2, _WAN, (832, 480, 81), 512, "any-wan", controlled, 1),
 }
 # fmt: on
 
@@ -87,12 +90,13 @@ def compare(bench: Bench, case: Case) -> None:
         return
     bench.checkpoints.release()
     samples: dict[str, Tensor] = {}
+    repeats = min(case.repeats, 2) if options.tiny else case.repeats
 
     @functools.cache
     def checkpoint(form: str) -> Model:
         with DEVICE:
             state: models.State = architecture.state(torch.bfloat16)
-        return architecture.load(host, form, FORMS[form](state, families.block_linears(state)))
+        return architecture.load_deeper(host, form, FORMS[form](state, families.block_linears(state)), repeats)
 
     def row(name: str, stack: Stack) -> Figures:
         model, forwards = metered(stack.apply(host, checkpoint(stack.checkpoint)))

@@ -32,19 +32,29 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
         steps: list[Forward] = []
         model = source.clone()  # wrapped before our nodes, so that the time includes reading the guard's figures
         model.add_wrapper_with_key("calc_cond_batch", "benchmarks.guard", functools.partial(record_forward, steps))
-        model = stack.apply(bench.host, model)
+        nodes = tuple(
+            (node, inputs | {"error_budget": 0} if "Patch" in node else inputs) for node, inputs in stack.nodes
+        )
+        model, unguarded = stack.apply(bench.host, model), replace(stack, nodes=nodes).apply(bench.host, model)
         bench.sample(workload, model, 1)  # loads the weights
+        bench.sample(workload, unguarded, 1)
+        first = steps[-1]
         steps.clear()
         bench.sample(workload, model, STEPS)
-        # A card slows as it warms, so each watched step is compared with those just after it.
-        extra = [steps[at].ms - statistics.median(step.ms for step in steps[at + 1 : at + 4]) for at in WATCHED_STEPS]
+        # A card slows as it warms, so a watched step is held against the next ones; the first, against another first.
+        usual = [first.ms, *(statistics.median(step.ms for step in steps[at + 1 : at + 4]) for at in WATCHED_STEPS[1:])]
+        extra = [steps[at].ms - ms for at, ms in zip(WATCHED_STEPS, usual, strict=True)]
         return {
             "percent_of_run": 100 * sum(extra) / sum(step.ms for step in steps),
             "percent_of_4_steps": 100 * 2 * statistics.mean(extra) / (4 * statistics.median(step.ms for step in steps)),
             "watched_peak_mib": max(steps[at].peak_mib for at in WATCHED_STEPS),
             "other_peak_mib": steps[-1].peak_mib,
             "right": len(moved(model)) == 2 * blocks and not any(moved(model).values()),
-            "details": {"steps_ms": [step.ms for step in steps], "report": _report(bench, model)},
+            "details": {
+                "steps_ms": [step.ms for step in steps],
+                "unguarded_first_ms": first.ms,
+                "report": _report(bench, model),
+            },
         }
 
     def planted() -> Figures:

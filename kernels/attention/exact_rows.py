@@ -1,5 +1,7 @@
 """Exact attention for a few queries, to keys and values that stream by and are never all at hand."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -23,9 +25,11 @@ class ExactRows:
         """`bias` is finite, [queries, keys]."""
         fused = bias is None and k.dtype in HALF_DTYPES and card_of(k.device).arch in TENSOR_CORE_ARCHS
         q = self.q.view(1, k.shape[1], -1, k.shape[2])  # query heads that share a key head are more of its queries
-        whole = len(k) // _RUN * _RUN
-        for tokens, run in ((slice(whole), _RUN), (slice(whole, None), len(k) - whole)):
-            if len(k[tokens]):
+        count = k.shape[0]
+        size = _run_for(count)
+        whole = count // size * size
+        for tokens, run in ((slice(whole), size), (slice(whole, None), count - whole)):
+            if run and tokens.stop != 0:
                 keys, values = (x[tokens].unflatten(0, (-1, run)).transpose(1, 2) for x in (k, v))
                 if fused:
                     part, log_total = _fused(q, keys, values, self.scale)
@@ -46,6 +50,12 @@ def exact_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | Non
     rows = ExactRows(q, scale)
     rows.add(k, v, bias)
     return rows.result()
+
+
+@functools.lru_cache(maxsize=64)
+def _run_for(keys: int) -> int:
+    """One that leaves no rest, if there is one of about the right size."""
+    return next((run for run in range(3 * _RUN // 2, _RUN // 4, -1) if keys % run == 0), _RUN)
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:

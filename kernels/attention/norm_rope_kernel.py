@@ -65,11 +65,6 @@ def apply(x: Tensor, norm_rope: NormRope, out: Tensor | None = None) -> Tensor:
     if out is None and norm_rope.weight is None and norm_rope.rope is None:
         return x
     out = x.new_empty(x.shape) if out is None else out
-    if norm_rope.rope is not None and norm_rope.turns_heads_apart:
-        # The kernel has one table for a token, so each head becomes a token.
-        normed, rope = apply(x, norm_rope._replace(rope=None)).flatten(1, 2)[:, :, None], norm_rope.rope.flatten(1, 2)
-        apply(normed, NormRope(rope=rope, split_half=norm_rope.split_half), out.view(normed.shape))
-        return out
     _write_tokens(*_steps(x, norm_rope), PLAIN, _TOKENS_A_BLOCK, out, None, 0.0, None, None)
     return out
 
@@ -116,9 +111,7 @@ def sage_quantize(
 
 def fusable(x: Tensor, norm_rope: NormRope) -> tuple[Tensor, NormRope]:
     """Does what the kernel cannot, or needs beforehand. Asking again about the result costs nothing."""
-    if norm_rope.turns_heads_apart:
-        return apply(x, norm_rope), NO_NORM_ROPE
-    if norm_rope.rope is not None and norm_rope.rope.shape[2] % 16:
+    if norm_rope.rope is not None and norm_rope.rope.shape[-3] % 16:
         notice("RoPE on a number of pairs that is no multiple of 16 runs unfused")
         return norm_rope.apply(x), NO_NORM_ROPE
     if norm_rope.weight is not None and norm_rope.weight.ndim == 2 and norm_rope.mean_square is None:
@@ -227,18 +220,19 @@ def _launch(
     norm = NO_NORM if weight is None else EACH_HEAD if squares is None else ALL_HEADS
     weight = None if weight is None else vectorizable(weight.to(x.dtype).contiguous())
     squares = None if squares is None else squares.contiguous()
-    table: tuple[Field, ...] = (None, 0, 0)
+    table: tuple[Field, ...] = (None, 0, 0, 0)
     if rope is None:
         kernel = variant(x.dtype, dim, target, norm, tokens=group_tokens, key_biases=key_biases)
     else:
         rope = rope if rope.dtype == x.dtype else rope.float()
-        rope = vectorizable(rope.flatten(2))
+        rope = vectorizable(rope.flatten(-3))
         size = rope.element_size()
         table = (rope, rope.stride(0) * size if rope.shape[0] > 1 else 0, rope.stride(1) * size)
+        table += (rope.stride(2) * size if rope.ndim == 4 else 0,)
         kernel = variant(
-            x.dtype, dim, target, norm, rope.shape[2] // 4, split_half, size == 4, group_tokens, key_biases
+            x.dtype, dim, target, norm, rope.shape[-1] // 4, split_half, size == 4, group_tokens, key_biases
         )
     enough_blocks = _BLOCKS_A_MULTIPROCESSOR * card_of(x.device).multiprocessors
-    heads_a_block = max(1, min(_MOST_HEADS_A_BLOCK, batch * groups * heads // enough_blocks))
+    heads_a_block = max(1, min(1 if table[3] else _MOST_HEADS_A_BLOCK, batch * groups * heads // enough_blocks))
     fields = (x, *x.stride()[:3], tokens, heads, heads_a_block, weight, squares, float(eps), *table, *destination)
     launch(kernel, x.device, (groups, ceil_div(heads, heads_a_block), batch), fields)

@@ -26,18 +26,26 @@ _CHUNK_TOKENS, _GROUP_HEADS = 8192, 8
 _BOUNDS = {"fast": (0.05, 0.12), "accurate": (0.025, 0.025)}
 _HARD_TOKENS, _HARD_QUERIES, _HARD_BOUND = 1536, 128, 0.06
 _SAGE_GROUPS = {True: (16, 128), False: (32, 64)}  # tokens that share a scale in Q and in K, on Hopper and elsewhere
-_LTX_HEAD_SIZES = (128, 64)  # in the video's self-attention, and wherever the audio takes part
-_PADDED = "Qwen-Image and Z-Image"
+_PADDED, _GUIDED = "Qwen-Image and Z-Image", "LTX-2"  # the latter has a RoPE table for each head
+_AUDIO_HEAD_SIZE = 64  # LTX-2's
 # Head size, norm, RoPE pairs, split-half, float32 table.
 _MODEL_NORM_ROPES = {
     "H3": (128, norm_rope_kernel.EACH_HEAD, 48, True, False),
     "Wan": (128, norm_rope_kernel.ALL_HEADS, 64, False, True),
     _PADDED: (128, norm_rope_kernel.EACH_HEAD, 64, False, True),
+    _GUIDED: (128, norm_rope_kernel.ALL_HEADS, 64, True, False),
     "H3's decoder": (64, norm_rope_kernel.EACH_HEAD, 32, False, False),
 }
 
 
+def heads_as_queries(size: Size) -> Size:
+    """Heads beyond the ladder's are as much work as more queries."""
+    return (size[0], size[1] * max(size[0], LADDER[0][-1]) // LADDER[0][-1], *size[2:]) if size else size
+
+
 class AttentionTrialSpec(TrialSpec):
+    on_ladder = staticmethod(heads_as_queries)
+
     def variants(self, arch: int) -> list[Variant]:
         dtype, dim = self.call.dtype, self.call.width
         ours = [backend for backend in THYME_BACKENDS if arch == 90 or not backend.hopper]
@@ -53,10 +61,8 @@ class AttentionTrialSpec(TrialSpec):
             norm_rope = partial(norm_rope_kernel.variant, dtype, dim)
             found += [norm_rope(target, *steps) for target in targets]
             found += [norm_rope(norm_rope_kernel.SAGE, *steps, tokens=tokens) for tokens in _SAGE_GROUPS[arch == 90]]
-        plain = partial(norm_rope_kernel.variant, dtype, target=norm_rope_kernel.PLAIN)
-        ltx = [plain(dim, norm=norm_rope_kernel.ALL_HEADS)]
-        ltx += [plain(size, pairs=size // 2, split_half=True) for size in _LTX_HEAD_SIZES]
-        return found + ltx * (dim == _LTX_HEAD_SIZES[0])
+        audio = norm_rope_kernel.variant(dtype, _AUDIO_HEAD_SIZE, norm_rope_kernel.PLAIN, pairs=32, split_half=True)
+        return found + [audio] * (dim == 128)
 
     def checks(self) -> Iterator[Check]:
         ordinary, loud = _BOUNDS[precision_of(self.call)]
@@ -84,12 +90,12 @@ class AttentionTrialSpec(TrialSpec):
         yield from self._ltx_checks()
 
     def _ltx_checks(self) -> Iterator[Check]:
-        """Each of its heads has a RoPE table, so Q and K are finished in passes of their own."""
-        for size in _LTX_HEAD_SIZES if self.call.width == _LTX_HEAD_SIZES[0] else ():
-            x, weight = self.noise(1, 75, 3, size), 1 + self.noise(3, size) / 8 if size == self.call.width else None
-            norm_rope = NormRope(weight, 1e-5, rope_table(3 * self.noise(1, 75, 3, size // 2)), split_half=True)
+        """Wherever its audio takes part, attention is exact, and only the RoPE is ours."""
+        if self.call.width == 128:
+            x, angles = self.noise(1, 75, 3, _AUDIO_HEAD_SIZE), 3 * self.noise(1, 75, 3, _AUDIO_HEAD_SIZE // 2)
+            norm_rope = NormRope(rope=rope_table(angles), split_half=True)
             run = methodcaller("apply_norm_rope", x, norm_rope)
-            yield Check(f"the RoPE of LTX-2's heads of {size}", (x,), run, norm_rope.apply(x).float().cpu(), 0.01)
+            yield Check("the RoPE of LTX-2's audio", (x,), run, norm_rope.apply(x).float().cpu(), 0.01)
 
     def workload(self, size: Size) -> Callable[[AttentionBackend], object]:
         heads, queries, keys, manner = size
@@ -117,6 +123,7 @@ class AttentionTrialSpec(TrialSpec):
             if dim == self.call.width:
                 weight = self.noise(heads, dim) if norm == norm_rope_kernel.ALL_HEADS else self.noise(dim)
                 table = rope[:, :, :pairs].to(torch.float32 if float_table else self.call.dtype)
+                table = torch.stack([table.roll(head, 1) for head in range(heads)], 2) if model == _GUIDED else table
                 found[model] = NormRope(1 + weight / 8, 1e-5, table, split_half)
         return found
 
@@ -181,7 +188,8 @@ class KeyBiasTrialSpec(AttentionTrialSpec):
         ours = [backend for backend in THYME_BACKENDS if arch == 90 or not backend.hopper]
         correction = partial(norm_rope_kernel.variant, dtype, dim, norm_rope_kernel.CORRECT, key_biases=True)
         found = [variant for backend in ours for variant in backend.variants(dtype, dim, precision, True)]
-        return [*found, correction(), *[correction(*_MODEL_NORM_ROPES[_PADDED][1:])] * (dim == 128)]
+        masked = (_MODEL_NORM_ROPES[model] for model in (_PADDED, _GUIDED))
+        return [*found, correction(), *(correction(*steps) for size, *steps in masked if size == dim)]
 
     def checks(self) -> Iterator[Check]:
         ordinary, loud = _BOUNDS[precision_of(self.call)]
@@ -200,10 +208,12 @@ class KeyBiasTrialSpec(AttentionTrialSpec):
         louder[:, 1077] *= 100
         hiding[..., :150, 1077] = -torch.inf
         yield self._biased_check("an outlier key that some queries do not see", q, louder, v, hiding, loud)
-        if norm_rope := self._norm_ropes(193, 4).get(_PADDED):
+        for model, norm_rope in self._norm_ropes(193, 4).items():
+            if model not in (_PADDED, _GUIDED):
+                continue
             run = partial(self._prepared_biased, q=q, k=louder, v=v, mask=hiding[:, :, :1], norm_rope=norm_rope)
             expected = self._expected(norm_rope.apply(q), louder, v, hiding[:, :, :1])
-            yield Check(f"a mask with the norm and RoPE of {_PADDED}", (q, louder, v), run, expected, loud)
+            yield Check(f"a mask with the norm and RoPE of {model}", (q, louder, v), run, expected, loud)
         yield from self._ltx_checks()
 
     def workload(self, size: Size) -> Callable[[AttentionBackend], object]:

@@ -10,7 +10,13 @@ from .thyme import CudnnConvolution, ThymeConvolution
 from .trial_spec import ConvolutionTrialSpec
 
 EXACT = ExactConvolution()
-BACKENDS: tuple[ConvolutionBackend, ...] = (ThymeConvolution(), CudnnConvolution(), EXACT, ReferenceConvolution())
+BACKENDS: tuple[ConvolutionBackend, ...] = (
+    ThymeConvolution(hopper=True),
+    ThymeConvolution(hopper=False),
+    CudnnConvolution(),
+    EXACT,
+    ReferenceConvolution(),
+)
 dispatcher = Dispatcher("convolution", BACKENDS, ConvolutionTrialSpec.of)
 
 

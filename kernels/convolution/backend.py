@@ -1,4 +1,4 @@
-"""What a convolution backend provides: a norm and SiLU, and then a causal 3 x 3 x 3 convolution with no bias."""
+"""What a convolution backend provides: a norm and SiLU, and then a causal 3 x 3 x 3 convolution."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -24,9 +24,9 @@ class ConvolutionBackend(Backend, ABC):
     quantises = False  # whether it makes use of a `step`
     copies = TAPS  # of its input, which it holds while it multiplies
 
-    def itemsize(self, dtype: torch.dtype, int8: bool) -> int:
-        """Of what it prepares and activates."""
-        return dtype.itemsize
+    def itemsizes(self, dtype: torch.dtype, int8: bool) -> tuple[float, int]:
+        """The bytes of what it prepares, for each weight, and of what it activates."""
+        return dtype.itemsize, dtype.itemsize
 
     @abstractmethod
     def prepare(self, weight: Tensor, step: Tensor | None) -> Prepared:
@@ -34,10 +34,12 @@ class ConvolutionBackend(Backend, ABC):
 
     @abstractmethod
     def activate(self, frames: Frames, norm: Norm, step: Tensor | None) -> Tensor:
-        """The convolution's input. It leaves `frames` summed. Only an RMS norm can have a `step`."""
+        """The convolution's input, in its own form. It leaves `frames` summed. Only an RMS norm can have a `step`."""
 
     @abstractmethod
-    def convolve(self, history: Tensor | None, x: Tensor, prepared: Prepared, border: int) -> Tensor:
+    def convolve(
+        self, history: Tensor | None, x: Tensor, prepared: Prepared, border: int, bias: Tensor, residual: Tensor | None
+    ) -> Frames:
         """`history` has what `activate` gave for up to two frames before. `border` is the norm's."""
 
 
@@ -50,7 +52,11 @@ class ExactConvolution(ConvolutionBackend):
     def activate(self, frames: Frames, norm: Norm, step: Tensor | None) -> Tensor:
         return norm.activated(frames.summed())
 
-    def convolve(self, history: Tensor | None, x: Tensor, prepared: Prepared, border: int) -> Tensor:
+    def convolve(
+        self, history: Tensor | None, x: Tensor, prepared: Prepared, border: int, bias: Tensor, residual: Tensor | None
+    ) -> Frames:
         if history is None and len(x) == 1:  # a still, or a clip's first frame
-            return convolve_each(x, prepared.weight[:, -x.shape[3] :], padding=1 - border)
-        return convolve_each(with_earlier_frames(history, x), prepared.weight, padding=1 - border)
+            return Frames(convolve_each(x, prepared.weight[:, -x.shape[3] :], padding=1 - border), bias, residual)
+        return Frames(
+            convolve_each(with_earlier_frames(history, x), prepared.weight, padding=1 - border), bias, residual
+        )

@@ -1,4 +1,4 @@
-"""Our own: csrc/activate.cu or csrc/group_norm.cu, before cuDNN's convolution or that of csrc/convolution.cu."""
+"""Our own: csrc/convolution_hopper.cu or csrc/convolution_mma.cu, or only our norm before cuDNN's convolution."""
 
 import functools
 
@@ -7,131 +7,126 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import HALF_DTYPES, TENSOR_CORE_ARCHS, Call, Support
-from ..cards import Card
+from ..cards import Card, card_of
 from ..jit import Variant, compiler_fault, launch, launch_op, load
 from ..tensors import ceil_div
+from . import activate
 from .backend import FAST, ExactConvolution, Prepared
-from .operands import Frames, GroupNorm, Norm
+from .operands import Frames, Norm
 from .reference import WIDTHS, quantize_weight
 
-TILES = {128: 4, 96: 6, 32: 4}  # a tile's outputs, and each warp's rows
-_THREADS, _TILE_WIDTH = 256, 16
-_PIXELS_A_THREAD = 64  # in the group norm; each thread writes its sums out
+# A tile's outputs and its rows, by whether it is for Hopper and whether it is for INT8.
+_HOPPERS = {128: 16, 96: 16, 32: 16}
+TILES = {
+    (True, False): _HOPPERS,
+    (True, True): _HOPPERS,
+    (False, False): {96: 16, 64: 24, 32: 16},
+    (False, True): {128: 16, 96: 24, 32: 16},
+}
+_TILE_WIDTH = 16
 
 
 @functools.cache
-def activate_variant(dtype: torch.dtype) -> Variant:
-    return Variant.of("activate", dtype, _THREADS)
+def variant(hopper: bool, dtype: torch.dtype, tile: int, int8: bool) -> Variant:
+    rows = TILES[hopper, int8][tile]
+    pixels, weights = (rows + 2) * (_TILE_WIDTH + 2) * 32 + 256, 9 * tile * 32
+    shape = {"tile_outputs": tile, "tile_rows": rows, "int8": int8}
+    if hopper:
+        return Variant.of("convolution_hopper", dtype, 384, 3 * (pixels + weights) + 512 * tile, **shape)
+    return Variant.of("convolution_mma", dtype, 256, 2 * ((2 - int8) * pixels + weights), **shape)
 
 
-@functools.cache
-def group_norm_variant(dtype: torch.dtype, apply: bool) -> Variant:
-    return Variant.of("group_norm", dtype, _THREADS, apply=apply)
-
-
-@functools.cache
-def variant(dtype: torch.dtype, tile: int, int8: bool) -> Variant:
-    stage_bytes = (4 * TILES[tile] + 2) * (_TILE_WIDTH + 2) * 32 + 384 + 9 * tile * 32
-    return Variant.of("convolution", dtype, _THREADS, 2 * stage_bytes, tile_outputs=tile, rows=TILES[tile], int8=int8)
-
-
-def tile_for(outputs: int) -> int:
+def tile_for(hopper: bool, outputs: int, int8: bool) -> int:
     """A tile costs about as much to load as 32 more outputs."""
-    return min(TILES, key=lambda tile: ceil_div(outputs, tile) * (tile + 32))
+    return min(TILES[hopper, int8], key=lambda tile: ceil_div(outputs, tile) * (tile + 32))
 
 
-def fragments(weight: Tensor) -> Tensor:
-    """[out, in, 3, 3, 3] as the bytes that csrc/convolution.cu reads."""
-    tile = tile_for(len(weight))
+def winograd_weights(weight: Tensor) -> Tensor:
+    """FP16 [out, in, 4, 3, 3], for the products of csrc/convolution.cuh."""
+    first, middle, last = weight.unbind(2)
+    ends = first.float().add(last).div_(2)
+    return torch.stack(
+        [each.half() for each in (ends.sub(middle, alpha=0.5), ends.add(middle, alpha=0.5), first, last)], 2
+    )
+
+
+def fragments(weight: Tensor, hopper: bool) -> Tensor:
+    """[out, in, products, 3, 3] as the bytes that a kernel reads."""
+    tile, lane_pairs = tile_for(hopper, len(weight), weight.itemsize == 1), 4 if hopper else 2
     padded = F.pad(weight.movedim(1, -1), (0, 0) * 4 + (0, -len(weight) % tile)).contiguous()
-    # tile, group, lane in the quad, fragment, pair; frame, row, column; step, half of its depth, word
-    words = padded.view(torch.int32).view(-1, tile // 16, 4, 2, 2, 3, 3, 3, padded[0, 0, 0, 0].nbytes // 32, 2, 4)
-    return words.permute(0, 5, 8, 7, 6, 1, 2, 4, 10, 3, 9).contiguous().view(len(words), -1)
+    # tile, group, lane in the quad, its pair, which of that; product, row, column; step, half of its depth, word
+    sizes = tile // (8 * lane_pairs), 4, lane_pairs, 2, *weight.shape[2:], weight.shape[1] * weight.itemsize // 32, 2, 4
+    order = (0, 5, 8, 6, 7, 9, 1, 3, 2, 4, 10) if hopper else (0, 5, 8, 7, 6, 1, 2, 4, 10, 3, 9)
+    return padded.view(torch.int32).view(-1, *sizes).permute(order).reshape(len(padded) // tile, -1)
 
 
 class CudnnConvolution(ExactConvolution):
-    name, plain = "thyme-cudnn", False
+    name, plain, planar = "thyme-cudnn", False, False
     support = Support(("cuda",), TENSOR_CORE_ARCHS, HALF_DTYPES, WIDTHS, (FAST,))
 
     def unavailable(self, card: Card) -> str | None:
         return super().unavailable(card) or compiler_fault(card.arch)
 
     def load(self, call: Call) -> None:
-        load(activate_variant(call.dtype), call.device)
+        load(activate.variant(call.dtype, self.planar), call.device)
 
     def activate(self, frames: Frames, norm: Norm, step: Tensor | None) -> Tensor:
-        x, bias, residual = frames.x, frames.bias, frames.residual
-        frames.bias = frames.residual = None
-        if isinstance(norm, GroupNorm):
-            return _group_normed(x, bias, residual, norm)
-        out = x.new_empty(x.shape, dtype=x.dtype if step is None else torch.int8)
-        _activate(x, bias, residual, norm.gain, step, out)
-        return out
+        return activate.activate(frames, norm, step, self.planar)
 
 
 class ThymeConvolution(CudnnConvolution):
-    name, quantises, copies, frugal = "thyme", True, 0, True
+    quantises, copies, frugal, planar = True, 0, True, True
 
-    def itemsize(self, dtype: torch.dtype, int8: bool) -> int:
-        return 1 if int8 else dtype.itemsize
+    def __init__(self, hopper: bool) -> None:
+        self.name, self.hopper = "thyme" if hopper else "thyme-mma", hopper
+        self.support = Support(("cuda",), (90,) if hopper else TENSOR_CORE_ARCHS, HALF_DTYPES, WIDTHS, (FAST,))
+
+    def itemsizes(self, dtype: torch.dtype, int8: bool) -> tuple[float, int]:
+        return (1, 1) if int8 else (2 * 4 / 3, 2)
 
     def prepare(self, weight: Tensor, step: Tensor | None) -> Prepared:
         if step is None:
-            return Prepared(fragments(weight), len(weight), weight.dtype)
+            return Prepared(fragments(winograd_weights(weight), self.hopper), len(weight), weight.dtype)
         codes, scales = quantize_weight(weight, step)
-        return Prepared(fragments(codes), len(weight), weight.dtype, step, F.pad(scales, (0, -len(weight) % 4)))
+        padded = F.pad(scales, (0, -len(weight) % 8))
+        return Prepared(fragments(codes, self.hopper), len(weight), weight.dtype, step, padded)
 
-    def convolve(self, history: Tensor | None, x: Tensor, prepared: Prepared, border: int) -> Tensor:
-        size = (side - 2 * border for side in x.shape[1:3])
-        out = x.new_empty(len(x), *size, ceil_div(prepared.outputs, 4) * 4, dtype=prepared.dtype)
-        _convolution(x, history, prepared.weight, prepared.scales, out)
-        return out[..., : prepared.outputs]
-
-
-def _group_normed(x: Tensor, bias: Tensor | None, residual: Tensor | None, norm: GroupNorm) -> Tensor:
-    frames, height, width, channels = x.shape
-    lanes = _THREADS // (channels // 8)
-    blocks = ceil_div(height * width, lanes * _PIXELS_A_THREAD)
-    sums = x.new_empty(frames, blocks * lanes, 2, norm.groups, channels // norm.groups, dtype=torch.float32)
-    _group_norm(x, bias, residual, sums, None, None, None, blocks, 0.0)
-    out = x.new_empty(frames, height + 2, width + 2, channels)
-    _group_norm(x, None, None, sums.sum((1, 4)), norm.gain, norm.shift, out, 4 * blocks, norm.eps)
-    return out
-
-
-@launch_op("x", "sums", "out")
-def _group_norm(
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    sums: Tensor,
-    gain: Tensor | None,
-    shift: Tensor | None,
-    out: Tensor | None,
-    blocks: int,
-    eps: float,
-) -> None:
-    added = residual, 0 if residual is None else residual.stride(0), bias
-    fields = (x, x.stride(0), *added, sums, gain, shift, out, *x.shape[1:], sums.shape[-1], float(eps))
-    launch(group_norm_variant(x.dtype, out is not None), x.device, (blocks, len(x)), fields)
-
-
-@launch_op("x", "out")
-def _activate(
-    x: Tensor, bias: Tensor | None, residual: Tensor | None, gain: Tensor, step: Tensor | None, out: Tensor
-) -> None:
-    """Each frame is contiguous."""
-    frames, height, width, channels = x.shape
-    added = residual, 0 if residual is None else residual.stride(0), bias
-    fields = (x, x.stride(0), *added, gain, step, out, height * width, channels)
-    launch(activate_variant(x.dtype), x.device, (ceil_div(height * width, _THREADS // 4), frames), fields)
+    def convolve(
+        self, history: Tensor | None, x: Tensor, prepared: Prepared, border: int, bias: Tensor, residual: Tensor | None
+    ) -> Frames:
+        weights, outputs, dtype, _, scales = prepared
+        out = x.new_empty(
+            x.shape[0], x.shape[2] - 2 * border, x.shape[3] - 2 * border, outputs + -outputs % 8, dtype=dtype
+        )
+        if outputs % 8:
+            _convolution(self.hopper, x, history, weights, scales, None, None, out)
+            return Frames(out[..., :outputs], bias, residual)
+        _convolution(self.hopper, x, history, weights, scales, bias, residual, out)
+        return Frames(out)
 
 
 @launch_op("out")
-def _convolution(x: Tensor, history: Tensor | None, weights: Tensor, scales: Tensor | None, out: Tensor) -> None:
-    frames, height, width, outputs = out.shape
-    tile, earlier = tile_for(outputs), 0 if history is None else len(history)
-    border = (x.shape[1] - height) // 2
-    fields = (x, history, earlier, height, width, border, x.shape[3] * x.itemsize, weights, scales, out, outputs)
-    grid = (len(weights) * ceil_div(width, _TILE_WIDTH), ceil_div(height, 4 * TILES[tile]), frames)
-    launch(variant(out.dtype, tile, scales is not None), x.device, grid, fields)
+def _convolution(
+    hopper: bool,
+    x: Tensor,
+    history: Tensor | None,
+    weights: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Each frame of the residual is contiguous."""
+    (frames, height, width, outputs), int8 = out.shape, scales is not None
+    tile, earlier = tile_for(hopper, outputs, int8), 0 if history is None else len(history)
+    added = bias, residual, 0 if residual is None else residual.stride(0)
+    sizes = frames, earlier, height, width, (x.shape[2] - height) // 2, x.shape[1]
+    tiles = len(weights) * ceil_div(width, _TILE_WIDTH) * ceil_div(height, TILES[hopper, int8][tile])
+    tiles *= frames if int8 else ceil_div(frames, 2)
+    blocks = min(tiles, card_of(x.device).multiprocessors) if hopper else tiles
+    launch(
+        variant(hopper, out.dtype, tile, int8),
+        x.device,
+        (blocks,),
+        (x, history, *sizes, weights, scales, *added, out, outputs),
+    )

@@ -1,6 +1,7 @@
 """A convolution's trial: each tile against float32, a chunk at a time, and then time over its channels."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..backend import Call
 from ..jit import Variant
 from ..trials.spec import Check, Size, TrialSpec
-from . import thyme
+from . import activate, thyme
 from .backend import FAST, ConvolutionBackend
 from .operands import Frames, GroupNorm, Norm, RmsNorm, later_history
 from .reference import GROUP, step_for
@@ -29,12 +30,14 @@ class ConvolutionTrialSpec(TrialSpec):
         return FAST in self.call.needs
 
     def variants(self, arch: int) -> list[Variant]:
-        dtype = self.call.dtype
-        found = [thyme.activate_variant(dtype), *(thyme.variant(dtype, tile, self.fast) for tile in thyme.TILES)]
-        return found + [thyme.group_norm_variant(dtype, apply) for apply in (False, True) if not self.fast]
+        dtype, both = self.call.dtype, (False, True)
+        found = [activate.variant(dtype, planar) for planar in both]
+        for hopper in {False, arch == 90}:
+            found += [thyme.variant(hopper, dtype, tile, self.fast) for tile in thyme.TILES[hopper, self.fast]]
+        return found + [activate.group_norm_variant(dtype, *each) for each in product(both, both) if not self.fast]
 
     def checks(self) -> Iterator[Check]:
-        for inputs, outputs in ((96, 3), (64, 160), (32, 256)):
+        for inputs, outputs in ((96, 3), (192, 160), (32, 256)):
             yield self._check(f"{inputs} channels to {outputs}", self._rms_norm(inputs), outputs)
         if not self.fast:
             yield self._check(
@@ -42,15 +45,15 @@ class ConvolutionTrialSpec(TrialSpec):
             )
 
     def workload(self, size: Size) -> Callable[[ConvolutionBackend], object]:
-        x, residual = self.bulk(2, *TIMED_FRAMES, size[0])
+        x, residual = (self.bulk(*TIMED_FRAMES, channels) for channels in size)
         weight, norm, prepared = self.bulk(size[1], size[0], 3, 3, 3) / 100, self._rms_norm(size[0]), {}
-        step = norm.gain.new_tensor(0.03) if self.fast else None
+        step, bias = norm.gain.new_tensor(0.03) if self.fast else None, self.bulk(size[1])
 
-        def run(backend: ConvolutionBackend) -> Tensor:
+        def run(backend: ConvolutionBackend) -> Frames:
             if backend not in prepared:
                 prepared[backend] = backend.prepare(weight, step)
-            inputs = backend.activate(Frames(x, None, residual), norm, prepared[backend].step)
-            return backend.convolve(inputs, inputs, prepared[backend], norm.border)
+            inputs = backend.activate(Frames(x), norm, prepared[backend].step)
+            return backend.convolve(inputs, inputs, prepared[backend], norm.border, bias, residual)
 
         return run
 
@@ -63,16 +66,17 @@ class ConvolutionTrialSpec(TrialSpec):
         weight = self.noise(outputs, inputs, 3, 3, 3) * (27 * inputs) ** -0.5
         exact = norm.activated((x.float() + bias + residual[:, :29])[:, rows])
         step = step_for(exact) if self.fast else None
+        own_bias, added = self.noise(outputs) / 4, (self.noise(4, 29, 19, outputs) / 4)[:, rows]
 
         def run(backend: ConvolutionBackend) -> Tensor:
             prepared, history, results = backend.prepare(weight, step), None, []
             frames = Frames(x.clone(), bias, residual[:, :29])
             for chunk in (slice(1), slice(1, 3), slice(3, 4)):
                 part = backend.activate(frames.part(chunk, rows), norm, prepared.step)
-                results.append(backend.convolve(history, part, prepared, norm.border))
+                results.append(backend.convolve(history, part, prepared, norm.border, own_bias, added[chunk]).summed())
                 history = later_history(history, part)
             return torch.cat(results)
 
         padded = F.pad(exact.cpu().movedim(3, 0), (1 - norm.border,) * 4 + (2, 0))
-        expected = F.conv3d(padded, weight.float().cpu()).movedim(0, 3)
-        return Check(name, (residual, weight), run, expected, _BOUNDS[self.fast])
+        expected = F.conv3d(padded, weight.float().cpu(), own_bias.float().cpu()).movedim(0, 3) + added.cpu()
+        return Check(name, (residual, weight, added), run, expected, _BOUNDS[self.fast])

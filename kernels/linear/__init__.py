@@ -12,7 +12,6 @@ from ..notices import Journal, notice
 from ..tensors import ceil_div, check_choice, check_device, check_floating
 from .backend import CODES, RAGGED_OUTPUT, LinearBackend
 from .exact import ExactLinear
-from .exact import dequantize_weight as dequantize_weight
 from .extension import ExtensionLinear
 from .kitchen import KitchenLinear
 from .operands import (
@@ -30,6 +29,7 @@ from .operands import (
     finish,
 )
 from .reference import ReferenceLinear
+from .rotation import dequantize_weight as dequantize_weight
 from .thyme import THYME_BACKENDS
 from .trial_spec import LinearTrialSpec
 

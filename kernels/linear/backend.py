@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import Backend
 from .operands import Int8Weight, Quantized, Residual, Rows
+from .rotation import dequantize_weight
 
 RAGGED_OUTPUT = "an output width that is no multiple of 8"
 CODES = "giving the rows' codes"
@@ -19,6 +22,12 @@ class LinearBackend(Backend, ABC):
     @abstractmethod
     def multiply(self, rows: Rows, weight: Int8Weight, residual: Residual | None, out: Tensor | None) -> Tensor:
         """The whole layer, [rows, out]."""
+
+    def error_and_product(self, rows: Rows, weight: Int8Weight) -> Tensor:
+        """[2, rows, out], for a weight with no bias or side branch. The error is what quantising the rows adds."""
+        x, found = rows.dense_once(), self.multiply(rows, weight, None, None)
+        expected = F.linear(x, dequantize_weight(weight.codes, weight.scales, x.dtype))
+        return torch.stack([found - expected, expected])
 
     def quantize_once(self, rows: Rows) -> Quantized:
         if rows.quantized is None:

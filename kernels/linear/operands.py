@@ -159,8 +159,9 @@ class Residual:
 
 def finish(y: Tensor, residual: Residual | None, out: Tensor | None) -> Tensor:
     """The GEMMs' epilogue, for a product `y` that was computed without it."""
+    target = None if torch.compiler.is_compiling() else out  # it takes no `out` that is a view
     if residual is not None and residual.gate is not None:
-        y = torch.addcmul(residual.stream, y, table_rows(residual.gate, residual.index))
+        y = torch.addcmul(residual.stream, y, table_rows(residual.gate, residual.index), out=target)
     elif residual is not None:
-        y = residual.stream + y
-    return y if out is None else out.copy_(y)
+        y = torch.add(residual.stream, y, out=target)
+    return y if out is None or y is out else out.copy_(y)

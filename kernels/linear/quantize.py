@@ -34,9 +34,13 @@ def threads_for(width: int) -> int:
     return 32 * ceil_div(width, 32 * ROUNDS * 16)
 
 
-def quantize(rows: Rows) -> Quantized:
-    codes = rows.x.new_empty(rows.x.shape[0], rows.width, dtype=torch.int8)
-    scales = rows.x.new_empty(rows.x.shape[0], 1, dtype=torch.float32)
+def quantize(rows: Rows, with_errors: bool = False) -> Quantized:
+    """`with_errors`, as many rows come first that hold the codes' rounding errors."""
+    count = rows.x.shape[0] * (1 + with_errors)
+    codes, scales = (
+        rows.x.new_empty(count, rows.width, dtype=torch.int8),
+        rows.x.new_empty(count, 1, dtype=torch.float32),
+    )
     if (modulation := rows.modulation) is None:
         _quantize(rows.x, codes, scales, rows.activation, None, 0.0, None, None, None)
     else:
@@ -61,10 +65,16 @@ def _quantize(
     tables: list[Field] = [None, None, 0]
     if scale is not None and shift is not None:
         scale, shift = vectorizable(scale), vectorizable(shift)
-        if scale.stride(0) != shift.stride(0):
+        if len(scale) > 1 and scale.stride(0) != shift.stride(0):
             scale, shift = torch.stack([scale, shift])
         tables = [scale, shift, scale.stride(0)]
     index = None if index is None else index.contiguous()
-    count, width = codes.shape
+    count, width = len(x), codes.shape[1]
     fields = (x, x.stride(0), codes, scales, width, *tables, index, float(eps))
-    launch(variant(x.dtype, activation, norm), x.device, (count,), fields, threads=threads_for(width))
+    launch(
+        variant(x.dtype, activation, norm),
+        x.device,
+        (count, len(codes) // max(count, 1)),
+        fields,
+        threads=threads_for(width),
+    )

@@ -5,19 +5,11 @@ from torch import Tensor
 
 from ..cards import Card
 from .backend import LinearBackend
-from .operands import GROUP, Int8Weight, Quantized, Residual, Rows, finish
+from .operands import Int8Weight, Quantized, Residual, Rows, finish
+from .rotation import rotate
 
 _SMALLEST_SCALE = 1e-30
 _EXACT_TERMS = 1024  # float32 adds this many products of two codes without rounding
-
-
-def rotate(x: Tensor) -> Tensor:
-    """ConvRot's orthogonal Hadamard matrix, which is its own inverse, on each group of channels. Gives float32."""
-    y = x.float()
-    for stride in (1, 4, 16, 64):
-        a, b, c, d = y.reshape(-1, 4, stride).unbind(1)
-        y = torch.stack([a + b + c - d, a + b - c + d, a - b + c + d, b - a + c + d], 1)
-    return y.reshape(x.shape) * GROUP**-0.5
 
 
 def _quantize(x: Tensor) -> Quantized:

@@ -36,5 +36,13 @@ class ThymeLinear(LinearBackend):
         gemm.gemm(self.name, *product, weight.bias, down, up, stream, gate, index, out)
         return out
 
+    def error_and_product(self, rows: Rows, weight: Int8Weight) -> Tensor:
+        """In two launches: the guard's few rows are bound by Python."""
+        both, count = quantize.quantize(rows, with_errors=True), rows.x.shape[0]
+        out = rows.x.new_empty(2 * count, weight.codes.shape[0])
+        gemm.gemm(self.name, *both, weight.codes, weight.scales, None, None, None, None, None, None, out)
+        rows.quantized = both[0][count:], both[1][count:]
+        return out.view(2, count, -1)
+
 
 THYME_BACKENDS = tuple(map(ThymeLinear, (gemm.HOPPER, *gemm.MMA_TILES)))

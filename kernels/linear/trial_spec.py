@@ -13,7 +13,8 @@ from ..trials.spec import Check, Size, TrialSpec
 from . import gemm, quantize
 from .backend import LinearBackend
 from .operands import GROUP, RANK_STEP, Int8Weight, LowRank, Modulation, Residual, Rows, finish
-from .reference import ReferenceLinear, rotate
+from .reference import ReferenceLinear
+from .rotation import rotate
 
 # Inputs and outputs. The rows are a chunk's: a choice that followed their number would make results depend on it.
 LADDER = ((512, 2048, 8192), (512, 2048, 8192))

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..cards import Card
-from ..linear.exact import rotation
 from ..linear.operands import GROUP, Quantized
+from ..linear.rotation import rotation
 from .backend import RequantizeBackend
 from .gguf import FORMATS
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..attention import EXACT, norm_rope_kernel, statistics
 from ..attention.backend import ACCURATE, precision_of
-from ..attention.trial_spec import among_nans
+from ..attention.trial_spec import among_nans, heads_as_queries
 from ..backend import Call
 from ..jit import Variant
 from ..trials.spec import Check, Size, TrialSpec
@@ -29,6 +29,8 @@ def add_topics(q: Tensor, k: Tensor, topics: Tensor) -> None:
 
 
 class SparseTrialSpec(TrialSpec):
+    on_ladder = staticmethod(heads_as_queries)
+
     @classmethod
     def of(cls, call: Call) -> "SparseTrialSpec":
         return cls(Call(call.device, call.dtype, call.width, (ACCURATE,) if ACCURATE in call.needs else ()), LADDER)

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..backend import TENSOR_CORE_ARCHS, Backend
@@ -59,6 +60,8 @@ def _report(send: Send, disturbed_by: str | None) -> None:
 
 
 def _exact_as_the_host_has_it() -> contextlib.AbstractContextManager[Any]:
+    if torch.cuda.is_available():  # on Hopper, PyTorch's first call puts cuDNN in front, whatever was asked
+        F.scaled_dot_product_attention(*torch.zeros(3, 1, 1, 1, 8, device="cuda"))
     ordered = "set_priority" in inspect.signature(sdpa_kernel).parameters  # since PyTorch 2.6
     return sdpa_kernel(HOSTS_ORDER, set_priority=True) if ordered else contextlib.nullcontext()
 

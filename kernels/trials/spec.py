@@ -31,6 +31,11 @@ class TrialSpec(ABC):
     call: Call  # what all the calls that it speaks for have in common
     ladder: Ladder
 
+    @staticmethod
+    def on_ladder(size: Size) -> Size:
+        """The size whose time speaks for a call's."""
+        return size
+
     @cached_property
     def generator(self) -> torch.Generator:
         return torch.Generator()

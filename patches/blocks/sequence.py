@@ -20,6 +20,7 @@ from .sublayer import Sublayer, gate_heads
 from .waves import Tiling
 
 Q, K, V, OUTPUT, GATES = range(5)
+_LEAST_SHARE = 16  # a segment is sampled unless another has so many times its keys
 _UNSEEN = -1e30
 
 
@@ -112,9 +113,10 @@ class Sequence:
             filled += span.keys
 
     def sample(self) -> Sample:
-        """The tokens that the backend takes its statistics from."""
+        """The tokens that the backend takes its statistics from. A short segment would hardly move them."""
         every, samples = sample_positions(self.keys), []
-        for span in (span for span in self.spans if span.keys > every.start):
+        fewest = max(every.start, *(span.keys // _LEAST_SHARE for span in self.spans))
+        for span in (span for span in self.spans if span.keys > fewest):
             part = slice(every.start, span.keys, every.step)
             rows = span.sublayer.read(part)
             k = self.backend.apply_norm_rope(self.project(rows, span.weights[K]), span.k_norm_rope.at(part))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.linear.operands import Modulation, Residual, Rows, Weight, table_rows
+from ...kernels.linear.operands import Modulation, Residual, Rows, Weight, finish
 from .context import BlockContext
 
 
@@ -24,7 +24,7 @@ class Sublayer:
     def read(self, part: slice | Tensor) -> Rows:
         source, modulation = _part(self.source, part), self.modulation
         if modulation is not None and modulation.index is not None:
-            index = _part(modulation.index, part)
+            index = _part(modulation.index, part).contiguous()
             modulation = Modulation(modulation.norm, modulation.eps, modulation.scale, modulation.shift, index)
         return Rows(source, modulation=modulation)
 
@@ -37,14 +37,8 @@ class Sublayer:
         if self.output_eps is None:
             context.project(rows, weight, _part(self.target, part), residual)
         else:
-            assert residual is not None
-            assert residual.gate is not None
             y = context.project(rows, weight)
-            y, gate = F.rms_norm(y, y.shape[1:], eps=self.output_eps), table_rows(residual.gate, residual.index)
-            if torch.compiler.is_compiling():  # which takes no `out` that is a view
-                self.target[part] = torch.addcmul(residual.stream, y, gate)
-            else:
-                torch.addcmul(residual.stream, y, gate, out=_part(self.target, part))
+            finish(F.rms_norm(y, y.shape[1:], eps=self.output_eps), residual, _part(self.target, part))
 
 
 def modulated(
@@ -55,9 +49,11 @@ def modulated(
     index: Tensor | None = None,
     output_eps: float | None = None,
 ) -> list[Sublayer]:
-    """One for each sequence of a batch. `tables` are the scale, shift and gate, each [batch or 1, rows, width]."""
-    scale, shift = (each.to(source.dtype).contiguous() for each in tables[:2])
-    gate = None if tables[2] is None else tables[2].to(source.dtype).expand(-1, scale.shape[1], -1).contiguous()
+    """One for each sequence of a batch. `tables` are the scale, shift and gate, each [batch or 1, rows, width]
+    in the source's dtype, and best views of one tensor."""
+    scale, shift, gate = tables
+    if gate is not None and gate.shape[1] != scale.shape[1]:
+        gate = gate.expand(-1, scale.shape[1], -1)
     return [
         Sublayer(
             source[item],
@@ -71,9 +67,14 @@ def modulated(
     ]
 
 
+def row_of_each_token(rows: int, tokens: int, device: torch.device) -> Tensor | None:
+    """For tables with a row for each frame, as the hosts repeat them. None if there is only one."""
+    return None if rows == 1 else torch.arange(tokens, dtype=torch.int32, device=device) // -(-tokens // rows)
+
+
 def of_item(x: Tensor, item: int) -> Tensor:
     """From [batch or 1, ...]."""
-    return x[item if len(x) > 1 else 0]
+    return x[item if x.shape[0] > 1 else 0]
 
 
 def gate_heads(attended: Tensor, logits: Tensor) -> None:

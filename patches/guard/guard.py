@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from ...kernels.linear.exact import rotation
+from ...kernels.linear.rotation import rotation
 from ...kernels.notices import notice, remark
 from ..blocks.context import BlockContext, Config
 from ..blocks.layout import Layout

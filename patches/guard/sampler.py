@@ -54,9 +54,8 @@ class ErrorSampler:
             most = max((_SPARSE_TOKENS if sparse else _TOKENS) // kinds[kind], 4)
             runs.append(range(start, stop)[sample_positions(stop - start, most)])
             labels += [(SPARSE if sparse else ATTENTION, kind)] * len(runs[-1])
-        parts = [torch.arange(run.start, run.stop, run.step, device=self.samples.device) for run in runs]
-        index = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return SampledTokens(self, [position for run in runs for position in run], labels, index)
+        positions = [position for run in runs for position in run]
+        return SampledTokens(self, positions, labels, self.samples.on_card(tuple(positions)))
 
 
 @dataclass(frozen=True)
@@ -69,24 +68,27 @@ class SampledTokens:
     def within(self, part: slice) -> tuple[slice, Tensor]:
         """Which of them lie in this part of the sequence, and where in it."""
         among = slice(bisect_left(self.positions, part.start), bisect_left(self.positions, part.stop))
-        return among, self.index[among] - part.start if part.start else self.index[among]
+        return among, self.sampler.samples.on_card(tuple(position - part.start for position in self.positions[among]))
 
     def linear(self, rows: Rows, *weights: Weight, among: slice = slice(None)) -> None:
         """Linears that read the same rows share most of their error, so they take turns."""
         sampler, weight = self.sampler, weights[self.sampler.turn % len(weights)]
         if sampler.settings.budget(LINEARS) and isinstance(weight, Int8Weight) and len(rows.x):
-            some = weight.outputs(0, _OUTPUTS)
+            some = Int8Weight(
+                weight.codes[:_OUTPUTS],
+                weight.scales[:_OUTPUTS],
+                sliced_from=weight.sliced_from or weight.codes.shape[0],
+            )
             if (backend := linear.backend_for(rows, some, sampler.linear_backend)) is not linear.EXACT:
-                found, expected = (each.multiply(rows, some, None, None)[:, None] for each in (backend, linear.EXACT))
-                sampler.samples.add(sampler.block, [(LINEARS, kind) for _, kind in self.labels[among]], found, expected)
+                labels = [(LINEARS, kind) for _, kind in self.labels[among]]
+                sampler.samples.add(sampler.block, labels, backend.error_and_product(rows, some).unsqueeze(2))
 
     def attention(self, found: Tensor, expected: Tensor, more_heads: bool = False) -> None:
         sparse = sum(kind == SPARSE for kind, _ in self.labels)
+        both = torch.stack([found - expected, expected])
         if sparse > 1:
-            shift = torch.zeros_like(expected)
-            shift[-sparse:] = _CENTRING * expected[-sparse:].mean(0)
-            found, expected = found - shift, expected - shift
-        self.sampler.samples.add(self.sampler.block, self.labels, found, expected, more_heads)
+            both[1, -sparse:] -= _CENTRING * expected[-sparse:].mean(0)
+        self.sampler.samples.add(self.sampler.block, self.labels, both, more_heads)
 
     def whole_attention(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, found: Tensor, more_heads: bool = False

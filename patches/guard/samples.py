@@ -1,5 +1,6 @@
 """Holds a watched forward's comparisons on the card, and turns them into errors by segment and head."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ROOM = 1 << 20  # floats
+_ROOM, _INDEX_ROOM = 1 << 20, 1 << 14  # floats, and positions
 _QUIETEST_HEAD = 0.05  # of its segment's; the error of a head with less output than that cannot matter
 
 
@@ -50,6 +51,8 @@ class ErrorSamples:
         self.device, self._floats, self._used = device, torch.empty(_ROOM, device=device), 0
         self.comparisons: list[_Comparison] = []
         self.kept: dict[str, Kept] = {}
+        self._indices: dict[tuple[int, ...], Tensor] = {}
+        self._index_room = torch.empty(_INDEX_ROOM, dtype=torch.int64, device=device)
         self.most_bytes = 0
         self._gauged_block: str | None = None
 
@@ -62,20 +65,27 @@ class ErrorSamples:
 
     def take(self, *shape: int) -> Tensor | None:
         """None once a forward has asked for more than any model that is known."""
-        start, self._used = self._used, self._used + torch.Size(shape).numel()
+        start, self._used = self._used, self._used + math.prod(shape)
         return self._floats[start : self._used].view(shape) if self._used <= _ROOM else None
 
-    def add(
-        self, block: str, labels: Sequence[tuple[str, str]], found: Tensor, expected: Tensor, more_heads: bool = False
-    ) -> None:
-        """Of [tokens, heads, width]. `more_heads` continues the last comparison."""
+    def on_card(self, positions: tuple[int, ...]) -> Tensor:
+        """As an index. All blocks ask for the same few."""
+        if positions not in self._indices:
+            room, self._index_room = self._index_room[: len(positions)], self._index_room[len(positions) :]
+            index = torch.tensor(positions, dtype=torch.int64, pin_memory=room.is_cuda)
+            if len(room) < len(index):
+                return index.to(self.device, non_blocking=True)
+            self._indices[positions] = room.copy_(index, non_blocking=True)
+        return self._indices[positions]
+
+    def add(self, block: str, labels: Sequence[tuple[str, str]], both: Tensor, more_heads: bool = False) -> None:
+        """Of [error | expected, tokens, heads, width]. `more_heads` continues the last comparison."""
         place = self._used
-        if (norms := self.take(2, *found.shape[:2])) is not None:
-            for x, norm in zip((found - expected, expected), norms, strict=True):
-                torch.linalg.vector_norm(x, dim=2, dtype=torch.float32, out=norm)
+        if (norms := self.take(*both.shape[:3])) is not None:
+            torch.linalg.vector_norm(both, dim=3, dtype=torch.float32, out=norms)
             if not more_heads:
                 self.comparisons.append(_Comparison(block, labels))
-            self.comparisons[-1].parts.append((place, found.shape[1]))
+            self.comparisons[-1].parts.append((place, both.shape[2]))
 
     def read(self) -> list[Error]:
         """Waits for the card, and makes room for the next forward."""

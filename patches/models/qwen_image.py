@@ -61,10 +61,14 @@ class BlockForward(BlockReplacement):
             self.context.host.plain(self.module.img_mod(temb)).unflatten(0, (halves, -1)).transpose(0, 1),
         ]
 
+        tables = [each.unflatten(2, (6, -1)).to(x.dtype, copy=True) for each in tables]
+        for each in tables:
+            each[:, :, 1::3].add_(1)
+
         def gated(stream: int, source: Tensor, half: int) -> list[Sublayer]:
-            shift, scale, gate = tables[stream].chunk(6, 2)[3 * half : 3 * half + 3]
+            shift, scale, gate = tables[stream].unbind(2)[3 * half : 3 * half + 3]
             norm = ("layer", self.module.img_norm1.eps)
-            return modulated(source, outputs[stream], norm, (1 + scale, shift, gate), index if stream else None)
+            return modulated(source, outputs[stream], norm, (scale, shift, gate), index if stream else None)
 
         bias = None
         if encoder_hidden_states_mask is not None:

@@ -66,6 +66,7 @@ class BlockForward(Clamped, BlockReplacement):
         def gated(source: Tensor, half: int, before: Module, after: Module) -> list[Sublayer]:
             with self.lease(x) as lease:
                 scale, gate = scales[half] * lease.norm(before)[0], gates[half] * lease.norm(after)[0]
+            scale, gate = scale.to(x.dtype), gate.to(x.dtype)
             return modulated(source, out, ("rms", before.eps), (scale, torch.zeros_like(scale), gate), index, after.eps)
 
         self.attention.stream(segments_of_batch(gated(x, 0, block.attention_norm1, block.attention_norm2), freqs_cis))

@@ -1,4 +1,4 @@
-"""The causal convolutions of a VAE, and its residual block. Each adds its bias when its output is next read."""
+"""The causal convolutions of a VAE, and its residual block."""
 
 import math
 from collections.abc import Callable
@@ -102,23 +102,27 @@ class NormedConvolution(Layer):
 
     def cost_of(self, context: VaeContext, strip: Shape) -> Cost:
         backend, int8 = self.backend(context)
-        size, chunk = backend.itemsize(context.dtype, int8), chunk_bytes(context, strip)
+        (weight_size, size), chunk = backend.itemsizes(context.dtype, int8), chunk_bytes(context, strip)
         activated = chunk * size / context.dtype.itemsize
-        held = weights_of(self.module) * size + activated * (strip.frames > 1)
+        held = weights_of(self.module) * weight_size + activated * (strip.frames > 1)
         busy = chunk + activated * (1 + backend.copies) + chunk_bytes(context, self.gives(strip))
         return Cost(math.prod(strip[:3]) * weights_of(self.module), held, busy)
 
-    def step(self, context: VaeContext, shape: Shape) -> Step:
+    def step(self, context: VaeContext, shape: Shape) -> Callable[..., Frames]:
+        """It may be given frames to add to its result."""
         (backend, int8), history, norm = self.backend(context), History(shape.frames), self.norm(context)
         scale = context.steps[self.module] if int8 else None
         prepared, bias = context.load(self.module, lambda weight, bias: (backend.prepare(weight, scale), bias))
 
-        def step(frames: Frames) -> Frames:
+        def step(frames: Frames, added: Frames | None = None) -> Frames:
             x = backend.activate(frames, norm, prepared.step)
             if context.calibrating and not self.exact:
-                found = step_for(x)
+                found = step_for(norm.activated(frames.x))
                 context.steps[self.module] = torch.maximum(found, context.steps.get(self.module, found))
-            return Frames(backend.convolve(history.advance(x), x, prepared, norm.border), bias)
+            both = bias if added is None or added.bias is None else bias + added.bias
+            return backend.convolve(
+                history.advance(x), x, prepared, norm.border, both, None if added is None else added.x
+            )
 
         return step
 
@@ -140,13 +144,7 @@ class ResidualBlock(Layer):
     def step(self, context: VaeContext, shape: Shape) -> Step:
         first, second = self.first.step(context, shape), self.second.step(context, self.gives(shape))
         shortcut = self.shortcut and self.shortcut.step(context, shape)
-
-        def step(frames: Frames) -> Frames:
-            out, passed = second(first(frames)), shortcut(frames) if shortcut else frames
-            assert out.bias is not None
-            return Frames(out.x, out.bias if passed.bias is None else out.bias + passed.bias, passed.x)
-
-        return step
+        return lambda frames: second(first(frames), shortcut(frames) if shortcut else frames)
 
 
 def weights_of(convolution: Module) -> int:

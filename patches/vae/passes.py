@@ -1,6 +1,5 @@
 """Runs a plan's passes. The clip comes from RAM and goes back there a chunk at a time, while the card works on."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -8,11 +7,12 @@ from torch import Tensor
 
 from ...kernels.convolution.operands import Frames
 from .context import VaeContext, unchanged
+from .downloads import Downloads
 from .layer import CHUNK
 from .strips import Pass
 
 Convert = Callable[[Tensor], Tensor]
-_IN_FLIGHT = 2  # chunks on their way to RAM
+_IN_FLIGHT = 4  # chunks on their way to RAM
 
 
 def run(
@@ -23,16 +23,18 @@ def run(
     for each in passes:
         is_first, is_last, shape = each is passes[0], each is passes[-1], each.chain.shapes[-1]
         stored = target if is_last else torch.empty(shape, dtype=context.dtype, device="cpu")
-        for rows in each.strips:
-            read, writer = each.chain.reads(rows), Writer(stored[:, rows.start : rows.stop])
-            chunks = _chunks(context, source[:, read.start : read.stop], before if is_first else unchanged)
-            for frames in each.chain.stream(context, chunks, rows):
-                context.host.check_interrupt()
-                writer.add(frames.summed(), after if is_last else unchanged)
-                done += each.work / len(each.strips) * len(frames) / shape.frames
-                context.progress(done / total)
-                del frames
-            writer.settle(0)
+        with Downloads(_IN_FLIGHT) as downloads:
+            for rows in each.strips:
+                read, filled = each.chain.reads(rows), 0
+                chunks = _chunks(context, source[:, read.start : read.stop], before if is_first else unchanged)
+                for frames in each.chain.stream(context, chunks, rows):
+                    context.host.check_interrupt()
+                    place, filled = stored[filled : filled + len(frames), rows.start : rows.stop], filled + len(frames)
+                    x = torch.empty_like(place, device=context.device).copy_(frames.summed())
+                    downloads.copy(place, after(x) if is_last else x)
+                    done += each.work / len(each.strips) * len(frames) / shape.frames
+                    context.progress(done / total)
+                    del frames, x
         context.loaded.clear()
         source = stored
 
@@ -45,28 +47,3 @@ def _chunks(context: VaeContext, clip: Tensor, convert: Convert) -> Iterator[Fra
         return Frames(convert(x.to(context.device, non_blocking=x.is_pinned())).to(context.dtype).contiguous())
 
     return map(fetched, range(1 - CHUNK, len(clip), CHUNK))
-
-
-class Writer:
-    """Fills a tensor's frames in order. From a card to RAM, it does so a little later, so that the card never waits."""
-
-    def __init__(self, target: Tensor) -> None:
-        self.target, self.filled = target, 0
-        self.waiting: deque[tuple[Tensor, Tensor, torch.cuda.Event]] = deque()
-
-    def add(self, x: Tensor, convert: Convert) -> None:
-        place, self.filled = self.target[self.filled : self.filled + len(x)], self.filled + len(x)
-        x = convert(torch.empty_like(place, device=x.device).copy_(x))
-        if x.is_cuda and place.is_cpu:
-            self.waiting.append(
-                (place, x.to("cpu", non_blocking=True), torch.cuda.current_stream(x.device).record_event())
-            )
-            self.settle(_IN_FLIGHT)
-        else:
-            place.copy_(x)
-
-    def settle(self, left: int) -> None:
-        while len(self.waiting) > left:
-            place, arriving, event = self.waiting.popleft()
-            event.synchronize()
-            place.copy_(arriving)

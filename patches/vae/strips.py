@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .context import VaeContext
 from .layer import Chain, Layer, Shape
 
-_WORK_A_BYTE = 10_000  # multiply-adds in the time that a byte takes to RAM and back
+_WORK_A_BYTE = 50_000  # multiply-adds in the time that a byte takes to RAM and back
 _WORK_A_STEP = 1e10  # and in that of Python's step through a layer
 _FEWEST_ROWS = 2
 

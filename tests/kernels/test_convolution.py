@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfy_thyme.kernels import convolution
+from comfy_thyme.kernels import convolution, trials
 from comfy_thyme.kernels.convolution.operands import Frames, GroupNorm, RmsNorm, later_history, reflected
 from comfy_thyme.kernels.convolution.reference import step_for
+from comfy_thyme.kernels.convolution.thyme import winograd_weights
 from harness.compare import relative_error
 from harness.measure import DEVICE, GPU
 
@@ -35,7 +36,7 @@ def plainly(x, norm, weight):
     dtype=st.sampled_from(DTYPES),
     chunks=st.lists(st.integers(1, 3), min_size=1, max_size=3),
     size=st.tuples(st.integers(2, 27), st.integers(2, 35)),
-    channels=st.tuples(st.sampled_from([32, 96, 160]), st.sampled_from([3, 12, 96, 128, 160])),
+    channels=st.tuples(st.sampled_from([32, 96, 160, 192, 384]), st.sampled_from([3, 12, 96, 128, 160])),
 )
 def test_any_chunks_give_the_whole_clips_result(backend, kind, dtype, chunks, size, channels):
     generator, (inputs, outputs) = torch.Generator().manual_seed(0), channels
@@ -44,17 +45,18 @@ def test_any_chunks_give_the_whole_clips_result(backend, kind, dtype, chunks, si
         return torch.randn(shape, generator=generator).to(DEVICE, dtype)
 
     x, residual, bias = noise(sum(chunks), *size, inputs), noise(sum(chunks), *size, inputs), noise(inputs)
+    own_bias, skipped = noise(outputs) / 8, noise(sum(chunks), *size, outputs) / 8
     weight, gain = noise(outputs, inputs, 3, 3, 3) / 50, 1 + noise(inputs).float() / 4
     norm = GroupNorm(gain, noise(inputs).float(), 32, 1e-6) if kind == "group" else RmsNorm(gain * inputs**0.5)
     summed = x.float() + bias + residual
     prepared = backend.prepare(weight, step_for(norm.activated(summed)) if kind == "int8" else None)
     history, found = None, []
-    for part, added in zip(x.split(chunks), residual.split(chunks), strict=True):
+    for part, added, skip in zip(*(each.split(chunks) for each in (x, residual, skipped)), strict=True):
         activated = backend.activate(Frames(part, bias, added), norm, prepared.step)
-        found.append(backend.convolve(history, activated, prepared, norm.border))
+        found.append(backend.convolve(history, activated, prepared, norm.border, own_bias, skip).summed())
         history = later_history(history, activated)
     assert relative_error(x, summed) < 0.005
-    error = relative_error(torch.cat(found).cpu(), plainly(summed, norm, weight))
+    error = relative_error(torch.cat(found).cpu(), plainly(summed, norm, weight) + own_bias.cpu() + skipped.cpu())
     assert 0.003 < error < 0.025 if kind == "int8" and backend.quantises else error < 0.01
 
 
@@ -76,7 +78,22 @@ def test_the_trial_passes_the_reference_and_would_fail_a_kernel_that_forgets_the
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_our_kernels_pass_their_trial(dtype, fast):
-    assert convolution.dispatcher.choose("thyme", convolution.call_of(DEVICE, dtype, 96, 96, fast)).name == "thyme"
+    results = trials.results(convolution.dispatcher.trial("auto", convolution.call_of(DEVICE, dtype, 96, 96, fast)))
+    assert "thyme-mma" in results
+    assert [each.cause for each in results.values() if each.cause] == []
+
+
+def test_winograds_four_products_give_two_frames():
+    generator = torch.Generator().manual_seed(0)
+    d, weight = torch.randn(4, 8, 5, 5, generator=generator), torch.randn(2, 8, 3, 3, 3, generator=generator)
+    operands = zip(
+        (d[2] - d[1], d[2] + d[1], d[0] - d[2], d[3] - d[1]), winograd_weights(weight).float().unbind(2), strict=True
+    )
+    p = [F.conv2d(*each) for each in operands]
+    assert (
+        relative_error(torch.stack([p[0] + p[1] + p[2], p[1] - p[0] + p[3]], 1), F.conv3d(d.movedim(0, 1), weight))
+        < 0.001
+    )
 
 
 @pytest.mark.parametrize("before", [0, 1])

@@ -103,7 +103,7 @@ def test_the_layer_is_right_on_misaligned_views(device, dtype, activation, count
 
 def extreme_rows(device):
     x = torch.randn(4, 512, device=device) * torch.tensor([[0], [2e-6], [1], [1]], device=device)
-    x[3] = linear.reference.rotate(F.one_hot(torch.tensor(7), 512) * 3e5)  # rotates back to a value past FP16's range
+    x[3] = linear.rotation.rotate(F.one_hot(torch.tensor(7), 512) * 3e5)  # rotates back to a value past FP16's range
     return x.half()
 
 

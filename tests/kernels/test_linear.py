@@ -43,6 +43,24 @@ def test_any_shape_is_close_to_float32(backend, rows, inputs, outputs, dtype, ac
     assert error(backend, x, *layer(backend, inputs, outputs, dtype), activation) < ERROR
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])
+@pytest.mark.parametrize("loudness", [1, 1000])
+def test_the_error_that_the_guard_sees_is_the_true_one(backend, dtype, activation, loudness):
+    x, dense = gaussian(backend, 17, 768 * (1 + (activation == "swiglu")), dtype=dtype), layer(backend, 768, 64)[0]
+    x[:, 5] *= loudness
+    dense[:, 5] = 0
+    weight, rows = Int8Weight(*quantize_weight(dense)), Rows(x, activation)
+    error, product = linear.dispatcher.backends[backend].error_and_product(rows, weight)
+    expected = F.linear(Rows(x.float(), activation).dense(), linear.dequantize_weight(weight.codes, weight.scales))
+    found = linear.apply(rows, weight, backend=backend)
+    assert torch.equal(found, linear.apply(Rows(x, activation), weight, backend=backend))
+    assert (error.float().norm() / product.float().norm()).item() == pytest.approx(
+        relative_error(found, expected), rel=0.15
+    )
+
+
 @pytest.mark.parametrize("backend", OURS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rank", [0, 8, 130])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from comfy_thyme.kernels import quantize_rows, quantize_weight
 from comfy_thyme.kernels.linear import dequantize_weight, dispatcher
 from comfy_thyme.kernels.linear.operands import Modulation, Rows
-from comfy_thyme.kernels.linear.reference import rotate
+from comfy_thyme.kernels.linear.rotation import rotate
 from harness.compare import relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]

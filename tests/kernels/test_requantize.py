@@ -7,7 +7,7 @@ from comfy_thyme.kernels import linear, requantize, trials
 from comfy_thyme.kernels.backend import Support
 from comfy_thyme.kernels.cards import card_of
 from comfy_thyme.kernels.linear.operands import GROUP
-from comfy_thyme.kernels.linear.reference import rotate
+from comfy_thyme.kernels.linear.rotation import rotate
 from comfy_thyme.kernels.requantize.reference import ReferenceRequantize
 from harness.compare import relative_error
 

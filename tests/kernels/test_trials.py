@@ -305,6 +305,13 @@ def test_times_between_rungs_are_interpolated_and_beyond_them_held(size):
     assert result.seconds_at(ladder, ()) == cost(16, 16384, 16384)
 
 
+def test_more_heads_than_were_timed_count_as_more_queries():
+    spec = attention.dispatcher.spec_for(attention.call_of(torch.device("cpu"), torch.bfloat16, 128, "fast"))
+    most = spec.ladder[0][-1]
+    assert spec.on_ladder((2 * most, 4096, 512, 1))[1:] == (8192, 512, 1)
+    assert spec.on_ladder((1, 4096, 512, 1)) == (1, 4096, 512, 1)
+
+
 def test_a_backend_that_was_bound_by_python_does_not_win_beyond_the_ladder():
     ladder, size = ((3, 24), (4096, 16384)), (40, 32760)
     exact, flat = TrialResult(seconds=[20, 25, 48, 178]), TrialResult(seconds=[420, 425, 430, 434])

@@ -7,7 +7,7 @@ import comfy.model_management
 import comfy.utils
 import torch
 
-from ....kernels.linear.exact import rotation
+from ....kernels.linear.rotation import rotation
 from ...plan import Plan
 from ...settings import NETWORK, Module, Patcher, settings_of
 from ...weights.lora import WeightPatches, bytes_on_card, patches_in

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from comfy.ldm.minimax import vae as host
+from comfy.model_management import intermediate_device
 from torch import Tensor
 
 from ....kernels import convolution
@@ -18,11 +19,12 @@ from ...settings import Module
 from ...vae.coder import Coder, Estimate, channels_last, expect, with_attributes
 from ...vae.context import VaeContext
 from ...vae.convolutions import Convolution, NormedConvolution, ResidualBlock
+from ...vae.downloads import Buffer, Downloads
 from ...vae.layer import Chain, Layer, Shape
 from . import vae_blocks
 
 NETWORKS = (host.MiniMaxH3VideoVAE,)
-_MOST_TILES = 8  # at once; more are no faster
+_USUAL_TILES, _MOST_TILES = 8, 16  # at once: what the host is asked to make room for, and what free memory may allow
 _TILE_ELEMENTS = 1797 * 2048 * 12  # a tile's tokens, their width, and how many such tensors a block holds
 
 
@@ -61,7 +63,7 @@ class H3Decoder(H3Coder):
         return sum(vae_blocks.runs_in_int8(context, layer) for layer in layers), f"{len(layers)} linears"
 
     def memory(self, hosts: Estimate, shape: Sequence[int], dtype: torch.dtype) -> float:
-        return hosts(shape, dtype) + _MOST_TILES * _TILE_ELEMENTS * dtype.itemsize
+        return hosts(shape, dtype) + _USUAL_TILES * _TILE_ELEMENTS * dtype.itemsize
 
     def stand_in(self, context: VaeContext, remark: Callable[[str], None]) -> Module:
         blocks = functools.partial(vae_blocks.run, context, self.blocks)
@@ -87,9 +89,16 @@ class H3Decoder(H3Coder):
 
             return with_attributes(network, _decode_pixels=decode_pixels).tiled_decode(z, *args, **kwargs)
 
-        def decode(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def decode(z: Tensor, output_buffer: Tensor | None = None) -> Tensor:
             progress.begin(z.shape[2] // network.tokens_chunk_size)
-            return with_attributes(network, tiled_decode=tiled_decode).decode(z, *args, **kwargs)
+            hosts = with_attributes(network, tiled_decode=tiled_decode).decode
+            if not hasattr(network, "decode_output_shape"):  # ComfyUI 0.30 keeps the whole clip on the card
+                return hosts(z)
+            if output_buffer is None:
+                output_buffer = torch.empty(network.decode_output_shape(z.shape), device=intermediate_device())
+            with Downloads(2) as downloads:
+                hosts(z, output_buffer=Buffer(output_buffer, downloads))
+            return output_buffer
 
         return with_attributes(network, decode=decode)
 

@@ -3,15 +3,17 @@
 A 16-bit weight that `fast` wants in INT8 is quantised each time: that costs a thirtieth of its block, and no memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ....kernels import attention, linear
 from ....kernels.attention.norm_rope import NormRope
 from ....kernels.backend import Call
 from ....kernels.linear.operands import GROUP, DenseWeight, Int8Weight, Modulation, Residual, Rows, Weight
+from ....kernels.tensors import ceil_div
 from ....kernels.trials import Trial
 from ...blocks.host import WeightLease
 from ...settings import Module
@@ -19,7 +21,7 @@ from ...vae.context import VaeContext
 
 HEAD_SIZE = 64
 _PRECISION = "accurate"
-_MLP_ROWS = 4096
+_MLP_ROWS = 8192
 
 
 def linears_of(block: Module) -> list[Module]:
@@ -51,18 +53,16 @@ def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor)
             qkv, out, up, down = (_weight(context, lease, layer) for layer in linears_of(block))
             rows = x.view(-1, x.shape[2])
             heads = linear.apply(
-                Rows(rows, None, _norm(lease, block.norm1)), _reordered(qkv, order), backend=context.backend
+                _normed(lease, block.norm1, qkv)(rows), _reordered(qkv, order), backend=context.backend
             )
             attended = _attended(
                 context, heads.view(*x.shape[:2], -1, 3, HEAD_SIZE), NormRope(ones, block.attn.norm_q.eps, rope)
             )
             _add(context, rows, Rows(attended.reshape(rows.shape)), out, block.scale1)
             del heads, attended
-            norm = _norm(lease, block.norm2)
-            for part in rows.split(_MLP_ROWS):
-                wide = Rows(linear.apply(Rows(part, None, norm), up, backend=context.backend), "swiglu")
-                _add(context, part, wide, down, block.scale2)
-                del wide
+            normed = _normed(lease, block.norm2, up)
+            for part in rows.chunk(ceil_div(len(rows), _MLP_ROWS)):
+                _add(context, part, _widened(context, normed(part), up), down, block.scale2)
     return x
 
 
@@ -73,9 +73,21 @@ def _weight(context: VaeContext, lease: WeightLease, layer: Module) -> Weight:
     return weight
 
 
-def _norm(lease: WeightLease, norm: Module) -> Modulation:
+def _widened(context: VaeContext, rows: Rows, up: Weight) -> Rows:
+    """In 16 bits the halves are apart, as PyTorch's kernels take twice as long over strided ones."""
+    if not isinstance(up, DenseWeight):
+        return Rows(linear.apply(rows, up, backend=context.backend), "swiglu")
+    half = len(up.weight) // 2
+    gates, values = (linear.apply(rows, up.outputs(start, start + half)) for start in (0, half))
+    return Rows(F.silu(gates, inplace=True).mul_(values))
+
+
+def _normed(lease: WeightLease, norm: Module, reader: Weight) -> Callable[[Tensor], Rows]:
     weight, _ = lease.norm(norm)
-    return Modulation("rms", norm.eps, weight[None], torch.zeros_like(weight)[None])
+    if isinstance(reader, DenseWeight):
+        return lambda x: Rows(F.rms_norm(x, weight.shape, weight, norm.eps))
+    modulation = Modulation("rms", norm.eps, weight[None], torch.zeros_like(weight)[None])
+    return lambda x: Rows(x, None, modulation)
 
 
 def _add(context: VaeContext, stream: Tensor, rows: Rows, weight: Weight, scale: Tensor) -> None:

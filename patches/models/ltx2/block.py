@@ -1,6 +1,6 @@
 """LTX-2's block. Video and audio each attend to themselves, to the prompt and to each other, and then have an MLP."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from ...blocks.context import BlockContext
 from ...blocks.cross_attention import CrossAttention, Rope
 from ...blocks.mlp import Mlp
-from ...blocks.sublayer import Sublayer, modulated
+from ...blocks.sublayer import Sublayer, modulated, row_of_each_token
 from ...settings import Module, Options
 from ..replacement import UNKNOWN_MASK, UNKNOWN_ROPE, BlockReplacement, Call
 from .attention import AttentionForward, cross_attention, is_table
@@ -28,51 +28,51 @@ _EACH_STREAM_HAS = (
 )
 
 
-class Stream(NamedTuple):
+class Stream:
     """The video's or the audio's. Its timesteps are for all its tokens, for each frame, or for each token."""
 
-    x: Tensor
-    table: Tensor
-    cross_table: Tensor  # the scale and shift towards the video, the same towards the audio, and the gate
-    prompt_table: Tensor | None
-    context: Tensor
-    timestep: Any
-    pe: Any
-    cross_pe: Any
-    cross_scale_shift_timestep: Any
-    cross_gate_timestep: Any
-    prompt_timestep: Any
+    def __init__(self, x: Tensor, table: Tensor, cross_table: Tensor, prompt_table: Tensor | None, given: Call) -> None:
+        """`cross_table` has the scale and shift towards the video, the same towards the audio, and the gate."""
+        self.x, self.pe, self.cross_pe, self.given = x, given["pe"], given["cross_pe"], given
+        self.gate_table, self.prompt_table = cross_table[4:], prompt_table
+        if x.numel():  # a run may have no audio
+            self.own = self._columns(table, "timestep", slice(1, None, 3))
+        if given["cross_scale_shift_timestep"] is not None:
+            self.cross = self._columns(cross_table[:4], "cross_scale_shift_timestep", slice(0, None, 2))
+        self._indices: dict[int, Tensor | None] = {}
 
     def gated(self, first: int) -> list[Sublayer]:
-        shift, scale, gate = _columns(self.table, self.timestep, first, 3)
-        return self._sublayers(scale, shift, gate)
+        shift, scale, gate = self.own[first : first + 3]
+        return self._sublayers(self.x, scale, shift, gate)
 
-    def towards(self, stream: int, gated: bool) -> list[Sublayer]:
-        scale, shift = _columns(self.cross_table[:4], self.cross_scale_shift_timestep, 2 * stream, 2)
+    def towards(self, stream: int, source: Tensor | None = None) -> list[Sublayer]:
+        """Given a `source`, it is only read."""
+        gate = self._columns(self.gate_table, "cross_gate_timestep")[0] if source is None else None
         return self._sublayers(
-            scale, shift, _columns(self.cross_table[4:], self.cross_gate_timestep, 0, 1)[0] if gated else None
+            self.x if source is None else source, self.cross[2 * stream], self.cross[2 * stream + 1], gate
         )
 
     def with_prompt(self) -> tuple[list[Sublayer], Tensor]:
         """From LTX-2.3 on, both sides are modulated."""
         if self.prompt_table is None:
-            zeros = self.x.new_zeros(1, 1, self.x.shape[2])
-            return self._sublayers(zeros, zeros, None), self.context
-        shift, scale = _columns(self.prompt_table, self.prompt_timestep, 0, 2)
-        return self.gated(_PROMPT), torch.addcmul(shift, self.context, 1 + scale)
+            ones = self.x.new_ones(1, 1, self.x.shape[2])
+            return self._sublayers(self.x, ones, torch.zeros_like(ones), None), self.given["context"]
+        shift, scale = self._columns(self.prompt_table, "prompt_timestep", slice(1, 2))
+        return self.gated(_PROMPT), torch.addcmul(shift, self.given["context"], scale)
 
-    def _sublayers(self, scale: Tensor, shift: Tensor, gate: Tensor | None) -> list[Sublayer]:
-        rows, tokens = scale.shape[1], self.x.shape[1]
-        index = (
-            None if rows == 1 else torch.arange(tokens, dtype=torch.int32, device=scale.device) // -(-tokens // rows)
-        )
-        return modulated(self.x, self.x, _NORM, (1 + scale, shift, gate), index)
+    def _columns(self, table: Tensor, name: str, scales: slice | None = None) -> tuple[Tensor, ...]:
+        """Each [batch, rows, width], with 1 added to the `scales`. A CompressedTimestep holds a row for each frame."""
+        timestep = self.given[name]
+        timed = (timestep if isinstance(timestep, Tensor) else timestep.data).unflatten(2, (table.shape[0], -1))
+        columns = (table.to(timed) + timed).to(self.x.dtype)
+        if scales is not None:
+            columns[:, :, scales].add_(1)
+        return columns.unbind(2)
 
-
-def _columns(table: Tensor, timestep: Any, first: int, count: int) -> tuple[Tensor, ...]:
-    """Each [batch, rows, width]. The host's CompressedTimestep holds a row for each frame."""
-    timed = (timestep if isinstance(timestep, Tensor) else timestep.data).unflatten(2, (len(table), -1))
-    return (table[first : first + count].to(timed) + timed[:, :, first : first + count]).unbind(2)
+    def _sublayers(self, x: Tensor, scale: Tensor, shift: Tensor, gate: Tensor | None) -> list[Sublayer]:
+        if (rows := scale.shape[1]) not in self._indices:
+            self._indices[rows] = row_of_each_token(rows, x.shape[1], x.device)
+        return modulated(x, x, _NORM, (scale, shift, gate), self._indices[rows])
 
 
 class BlockForward(BlockReplacement):
@@ -131,11 +131,11 @@ class BlockForward(BlockReplacement):
                 attention.stream(leased, sublayers, [attention.projection(leased, 0)(prompt)], mask=attention_mask)
             del sublayers
         crosses = [at for at in runs if has_audio and options.get(("a2v_cross_attn", "v2a_cross_attn")[at], True)]
-        others = [audio._replace(x=audio.x.clone()) if self.audio_hears_first else audio, video]
+        heard = [audio.x.clone() if self.audio_hears_first else audio.x, video.x]
         for at in reversed(crosses) if self.audio_hears_first else crosses:
-            own, other = streams[at], others[at]
+            own, other = streams[at], streams[1 - at]
             self._attend(
-                *self.to_other[at], own.towards(at, True), own.cross_pe, other.towards(at, False), other.cross_pe
+                *self.to_other[at], own.towards(at), own.cross_pe, other.towards(at, heard[at]), other.cross_pe
             )
         for at in runs:
             self.mlps[at].stream(streams[at].gated(_MLP))
@@ -149,7 +149,8 @@ class BlockForward(BlockReplacement):
             cross,
             getattr(block, f"{prefix}prompt_scale_shift_table", None),
         )
-        return Stream(*map(plain, (x, *tables)), *(call.get(f"{'va'[at]}_{name}") for name in _EACH_STREAM_HAS))
+        x, table, cross, prompt = map(plain, (x, *tables))
+        return Stream(x, table, cross, prompt, {name: call.get(f"{'va'[at]}_{name}") for name in _EACH_STREAM_HAS})
 
     @staticmethod
     def _attend(

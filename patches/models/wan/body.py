@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ....kernels.linear.operands import Modulation
@@ -14,7 +13,7 @@ from ...blocks.host import WeightLease
 from ...blocks.kv_cache import KVCache
 from ...blocks.mlp import Mlp
 from ...blocks.self_attention import Projections, Segment, SelfAttention, segments_of_batch
-from ...blocks.sublayer import Sublayer, of_item
+from ...blocks.sublayer import Sublayer, of_item, row_of_each_token
 from ...settings import Module
 
 CROSS_KINDS = {"WanT2VCrossAttention": "t2v_cross_attn", "WanI2VCrossAttention": "i2v_cross_attn"}
@@ -37,13 +36,6 @@ def has_plain_mlp(block: Module) -> bool:
 
 def is_plain(block: Module) -> bool:
     return has_plain_mlp(block) and type(getattr(block, "cross_attn", None)).__name__ in CROSS_KINDS
-
-
-def frame_of_each_token(frames: int, tokens: int, device: torch.device) -> Tensor | None:
-    """Which row of a per-frame modulation the host's `repeat_e` gives each token. None if there is only one."""
-    if frames == 1:
-        return None
-    return torch.arange(tokens, dtype=torch.int32, device=device) // -(-tokens // frames)
 
 
 class Body:
@@ -88,7 +80,7 @@ class Body:
         """`e` is [batch or 1, frames, 6, width]: shift, scale and gate, for the attention and for the MLP."""
         table = (self.block.modulation.to(e) + e).to(x.dtype)
         table[:, :, 1::3].add_(1)
-        index = frame_of_each_token(table.shape[1], x.shape[1], x.device)
+        index = row_of_each_token(table.shape[1], x.shape[1], x.device)
         tables = [of_item(table, item).unbind(1) for item in range(len(x))]
 
         def gated(source: Tensor, target: Tensor, half: int) -> list[Sublayer]:

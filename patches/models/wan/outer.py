@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...blocks.chunks import OUTER_ROWS, in_chunks, split
 from ...blocks.kv_cache import KVCache
+from ...blocks.sublayer import row_of_each_token
 from ...settings import Module
 from ..replacement import Call, Replacement
-from .body import frame_of_each_token
 
 
 class EmbeddingForward(Replacement):
@@ -49,7 +49,7 @@ class HeadForward(Replacement):
         parts = split(x.shape[1], max(OUTER_ROWS // len(x), 1))
         if len(parts) == 1:
             return self.host(x, e)
-        frames = frame_of_each_token(e.shape[1], x.shape[1], x.device) if e.ndim == 3 else None
+        frames = row_of_each_token(e.shape[1], x.shape[1], x.device) if e.ndim == 3 else None
         return torch.cat([self.host(x[:, part], e if frames is None else e[:, frames[part]]) for part in parts], 1)
 
 

@@ -89,7 +89,7 @@ def test_tokens_fall_in_the_frames_that_the_host_gives_them(host, frames, tokens
     from comfy.ldm.wan.model import repeat_e
 
     expected = repeat_e(torch.arange(frames).view(1, -1, 1), torch.empty(1, tokens, 1)).flatten().tolist()
-    index = host.module("patches.models.wan.body").frame_of_each_token(frames, tokens, torch.device("cpu"))
+    index = host.module("patches.blocks.sublayer").row_of_each_token(frames, tokens, torch.device("cpu"))
     assert ([0] if index is None else index.tolist()) == expected
 
 

@@ -69,7 +69,7 @@ def test_memory_is_freed_in_the_scope_that_took_it(thyme, model, ran):
         return [each.clone() for each in results]
 
     thyme.sample(model)  # tables and kernels that are made once a process
-    thyme.host.module("kernels.linear.exact").rotation.cache_clear()  # this one, each run must make in good time
+    thyme.host.module("kernels.linear.rotation").rotation.cache_clear()  # this one, each run must make in good time
     lifetimes = Lifetimes(model.load_device)
     thyme.sample(thyme.wrapped(model, wrapper, "diffusion_model"), steps=2)
     assert ran["block"] >= 4
