@@ -5,6 +5,7 @@ alone. Sparse attention runs without its guard, which would find no structure in
 """
 
 import functools
+import gc
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -81,6 +82,7 @@ def compare(bench: Bench, clip: Clip) -> None:
 
 def _make(host: Host, model: Model, vae: Vae, clip: Clip, size: Size) -> tuple[Tensor, Figures]:
     figures: Figures = {}
+    gc.collect()  # as ComfyUI does between prompts
 
     def stage(name: str, call: Any, *args: Any) -> Any:
         (result, ms), peak = weighed(lambda: timed(lambda: call(*args)))

@@ -90,7 +90,10 @@ class Architecture:
                 found[f"{block[1]}.{int(block[2]) + turn * counts[block[1]]}.{block[3]}"] = found[key]
             return found, metadata
 
-        load, depths = comfy.utils.load_torch_file, {key: times * self.config[key] for key in _DEPTHS & self.config.keys()}
+        load, depths = (
+            comfy.utils.load_torch_file,
+            {key: times * self.config[key] for key in _DEPTHS & self.config.keys()},
+        )
         with patch("comfy.utils.load_torch_file", with_repeats):
             return self.but(**depths).load(host, name, state)
 

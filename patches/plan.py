@@ -95,8 +95,8 @@ class Plan:
         return bool(levels) and all(found == [BLOCK] for found in levels.values())
 
 
-def make_plan(network: Module, family: Family, config: Config) -> Plan:
-    """For the network as it stands, with other packs' patches on it."""
+def make_plan(network: Module, family: Family, config: Config, only_blocks: bool = False) -> Plan:
+    """For the network as it stands, with other packs' patches on it. `only_blocks` suffices to judge its memory."""
     settings, host, names = config.settings, config.host, module_names(network)
     blocks = {names[block]: block for block in family.blocks(network)}
     block_of = {part: name for name, block in blocks.items() for part in block.modules()}
@@ -105,7 +105,7 @@ def make_plan(network: Module, family: Family, config: Config) -> Plan:
     calls = inspector.watch_methods([*blocks.values()], family.block_methods, hooks=True)
     config = replace(config, loop_patched_by=loop, blocks_patched_by=calls)
     contexts = {name: BlockContext(config) for name in blocks}
-    wanted = set(settings.linears.layers if settings.linears else ())
+    wanted = set(settings.linears.layers if settings.linears and not only_blocks else ())
     layers = {name: part for part, name in names.items() if name in wanted and part in block_of}
 
     found: list[tuple[str, Replacement]] = []
@@ -121,6 +121,7 @@ def make_plan(network: Module, family: Family, config: Config) -> Plan:
                 notes.append(f"{type(block).__name__} runs {host.name}'s own forward: Thyme does not fuse its kind")
         found += [("", forward) for forward in family.outer_forwards(network, BlockContext(config))]
 
+    found = [each for each in found if not only_blocks or each[1].level == BLOCK or each[1].makes_cache]
     choices = [Choice(forward, block, inspector, passed) for block, forward in found]
     return Plan(config, network, family, inspector, blocks, block_of, layers, contexts, choices, notes)
 

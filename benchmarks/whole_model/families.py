@@ -1,6 +1,6 @@
 """The other popular models, at their real width and the size of ComfyUI's own template.
 
-Most have twelve main blocks, which repeat a few, so that what a forward does once weighs little. Wan's are long, and four do.
+Most have twelve main blocks, which repeat a few, so that what a forward does once weighs little. Wan's have four.
 
 `ms` is a whole forward here. A sample is right if it is close to stock's, or as close as the host's own INT8 is.
 """

@@ -1,6 +1,5 @@
 """A 16-bit product with the INT8 weight dequantised: what is left when INT8 would be slower, or too far off."""
 
-
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -6,6 +6,7 @@ import json
 import logging
 import pickle
 import queue
+import re
 import subprocess
 import sys
 import threading
@@ -27,6 +28,7 @@ Progress = Callable[[float], None]  # takes the share that is done; it may raise
 
 SETUP_SECONDS = 300.0  # for importing PyTorch from a cold disk, and compiling
 _POLL_SECONDS = 0.2
+_NAMES_AN_ERROR = re.compile(r"error(: |$)", re.IGNORECASE)  # unlike the frames of a C++ stack trace
 
 
 def supervise(trials: Sequence[Trial], progress: Progress | None) -> list[TrialResults]:
@@ -156,6 +158,6 @@ def _listen(lines: "queue.SimpleQueue[bytes]", hearing: _Hearing) -> str | None:
         if line.startswith(MARK):
             hearing.hear(*json.loads(line.removeprefix(MARK)))
             last_words, heard = "", time.monotonic()
-        elif "Error" in line or (line.strip() and "Error" not in last_words):
+        elif _NAMES_AN_ERROR.search(line) or (line.strip() and not _NAMES_AN_ERROR.search(last_words)):
             last_words = line.strip()[:200]
     return None

@@ -38,7 +38,9 @@ class Watch:
 
     def __init__(self, walk: Callable[["Watch"], Iterator[Any]], others: Sequence["Watch"] = ()) -> None:
         self._walk, self._others = walk, others
-        self._lookups: list[tuple[Callable[[str], Any], str]] = []
+        # Apart, as a pair for each would soon make Python collect all of ComfyUI's garbage.
+        self._scopes: list[Mapping[str, Any]] = []
+        self._names: list[str] = []
         self._values: list[Any] | None = None
         self._own: str | None = None
         self._found = self._check()
@@ -47,8 +49,8 @@ class Watch:
         return self._found if torch.compiler.is_compiling() else self._check()
 
     def _check(self) -> str | None:
-        if [get(name) for get, name in self._lookups] != self._values:
-            self._lookups, self._values = [], []
+        if [scope.get(name) for scope, name in zip(self._scopes, self._names, strict=True)] != self._values:
+            self._scopes, self._names, self._values = [], [], []
             self._own = next(iter([pack_of(each) for each in self._walk(self)]), None)
         self._found = self._own
         for other in self._others:
@@ -58,7 +60,8 @@ class Watch:
     def look_up(self, scope: Mapping[str, Any], name: str) -> Any:
         assert self._values is not None
         value = scope.get(name)
-        self._lookups.append((scope.get, name))
+        self._scopes.append(scope)
+        self._names.append(name)
         self._values.append(dict(value) if isinstance(value, dict) else value)
         return value
 
@@ -70,29 +73,37 @@ class Inspector:
         self.packages = packages
         self._classes: dict[tuple[type, str], tuple[Watch, set[str]]] = {}
         self._functions: dict[Any, Watch] = {}
+        self._reaches: dict[object, tuple[dict[type, list[str]], list[Watch]]] = {}
         self._every_module = Watch(_global_hooks)
 
     def watch(self, module: Module, method: str, bypassed: Sequence[Module]) -> Watch:
         """All that a call of the module's own method would run, where it calls the parts in `bypassed`."""
         entries = [(module, method), *((part, "forward") for part in bypassed)]
-        classes = {key: self._class(*key) for key in ((type(part), name) for part, name in entries)}
-        named = set().union(*(names for _, names in classes.values()))
-        # A block may call any method of its parts.
-        for kind in {kind for kind, _ in classes}:
-            classes |= {(kind, name): self._class(kind, name) for name in _methods(kind, named)}
-        classes |= {(type(part), "__call__"): self._class(type(part), "__call__") for part in bypassed}
+        if (kinds := ((type(module), method), tuple(dict.fromkeys(map(type, bypassed))))) not in self._reaches:
+            self._reaches[kinds] = self._reach(*kinds)
+        methods, shared = self._reaches[kinds]
         parts = {part: dict(vars(part)["_modules"]) for part, _ in entries if bypassed}
 
         def walk(watch: Watch) -> Iterator[Any]:
             for part in (module, *bypassed):
-                names = (name for kind, name in classes if kind is type(part) and (part, name) != (module, method))
+                names = (name for name in methods[type(part)] if part is not module or name != method)
                 yield from _on_instance(watch, part, names, hooks=part is not module)
             for part, children in parts.items():
                 now = watch.look_up(vars(part), "_modules")
                 yield from (now.get(name) for name, child in children.items() if now.get(name) is not child)
 
-        shared = [each for each, _ in classes.values()] + [self._every_module] * bool(bypassed)
         return Watch(walk, shared)
+
+    def _reach(self, entry: tuple[type, str], kinds: tuple[type, ...]) -> tuple[dict[type, list[str]], list[Watch]]:
+        """Each class's methods that a call may run, and their watches."""
+        classes = {key: self._class(*key) for key in (entry, *((kind, "forward") for kind in kinds))}
+        named = set().union(*(names for _, names in classes.values()))
+        # A block may call any method of its parts.
+        for kind in (entry[0], *kinds):
+            classes |= {(kind, name): self._class(kind, name) for name in _methods(kind, named)}
+        classes |= {(kind, "__call__"): self._class(kind, "__call__") for kind in kinds}
+        methods = {kind: [name for owner, name in classes if owner is kind] for kind in (entry[0], *kinds)}
+        return methods, [each for each, _ in classes.values()] + [self._every_module] * bool(kinds)
 
     def watch_methods(self, modules: Sequence[Module], methods: Sequence[str], hooks: bool = False) -> Watch:
         """Only whether these are themselves the host's, and with `hooks`, whether anything sees the modules' calls."""

@@ -22,7 +22,7 @@ def masks(queries, keys, device):
     found = {
         "padding": padding,
         "additive padding": (~padding) * torch.finfo(torch.bfloat16).min,
-        "expanded": padding.expand(2, 2, queries, keys),
+        "expanded": padding.to(device).expand(2, 2, queries, keys),  # moving it would make a copy for each head
         "each key": torch.randn(1, keys, generator=generator),
         "far from zero": torch.randn(1, keys, generator=generator) - 5000,
         "ranges": guides,

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import queue
 import re
 import sys
 from concurrent.futures import Future
@@ -303,6 +304,19 @@ def test_times_between_rungs_are_interpolated_and_beyond_them_held(size):
     held = [max(rungs[0], min(value, rungs[-1])) for rungs, value in zip(ladder, size, strict=True)]
     assert result.seconds_at(ladder, size) == pytest.approx(cost(*held))
     assert result.seconds_at(ladder, ()) == cost(16, 16384, 16384)
+
+
+def test_a_crashed_childs_last_words_are_its_error_and_not_its_stack_trace():
+    lines = queue.SimpleQueue()
+    for line in (
+        b"terminate called after throwing an instance of 'c10::AcceleratorError'\n",
+        b"  what():  CUDA error: device-side assert triggered\n",
+        b"CUDA kernel errors might be asynchronously reported at some other API call\n",
+        b"frame #0: c10::Error::Error(c10::SourceLocation, std::string) + 0x9d\n",
+        b"",
+    ):
+        lines.put(line)
+    assert supervisor._listen(lines, supervisor._Hearing([], None)).endswith("device-side assert triggered")
 
 
 def test_more_heads_than_were_timed_count_as_more_queries():

@@ -65,7 +65,7 @@ def test_each_is_rejected_with_its_reason_and_sampling_finishes_right(
 
     report = host.nodes.NODE_CLASS_MAPPINGS["ThymeReport"].execute(model)[1]
     for name, reason in REASONS.items():
-        assert re.search(rf"{name} \([^()]*{reason}", notices())
+        assert re.search(rf"{name} \([^;]*{reason}", notices())
         assert re.search(rf"not {name}: .*{reason}", report)
     assert re.search(r"Sound ran|not Sound: it (takes|is as fast)", report)
     assert any(0 < share < 1 for share in progress)

@@ -45,12 +45,11 @@ def is_compiled(model: Patcher) -> bool:
     return TORCH_COMPILE_KWARGS in model.model_options or any(patched)
 
 
-def plan_for(model: Patcher, to_convert: Container[Module] = ()) -> Plan:
-    """Before the model is loaded, the layers in `to_convert` stand for the INT8 ones that will take their place."""
+def plan_for(model: Patcher, only_blocks: bool = False) -> Plan:
     settings, network = settings_of(model), uncompiled(model.model.diffusion_model)
     exact = settings.linears.exact if settings.linears else ()
     parts, loaded = module_names(network), LoadedLayers.of(model)
-    host = Comfy({part for part, name in parts.items() if name in exact}, loaded.sources if loaded else {}, to_convert)
+    host = Comfy({part for part, name in parts.items() if name in exact}, loaded.sources if loaded else {})
     host.widened = widened_layers(model, parts)
     # ComfyUI-GGUF's modules are as good as the host's, as we read their weights by their own method.
     host.packages += tuple({type(part).__module__.rpartition(".")[0] for part in parts if formats.is_gguf(part)})
@@ -58,7 +57,7 @@ def plan_for(model: Patcher, to_convert: Container[Module] = ()) -> Plan:
     chunks = ChunkPlanner(settings.memory, 1 << max(int(model.get_free_memory(model.load_device)), 1).bit_length() - 1)
     exact_attention = other_packs.exact_attention(attention.optimized_attention)
     config = Config(settings, host, model.load_device, model.model.get_dtype_inference(), chunks, exact_attention)
-    return make_plan(network, family_of(network), config)
+    return make_plan(network, family_of(network), config, only_blocks)
 
 
 class Comfy(Host):
@@ -69,8 +68,8 @@ class Comfy(Host):
     check_interrupt = staticmethod(comfy.ops.run_every_op)
     foreign_attention = staticmethod(override.foreign_attention)
 
-    def __init__(self, exact_layers: set[Module], sources: dict[Module, Module], to_convert: Container[Module]) -> None:
-        self.exact_layers, self.sources, self.to_convert = exact_layers, sources, to_convert
+    def __init__(self, exact_layers: set[Module], sources: dict[Module, Module]) -> None:
+        self.exact_layers, self.sources = exact_layers, sources
 
     def source_of(self, layer: Module) -> Module | None:
         return self.sources.get(layer)
@@ -84,7 +83,7 @@ class Comfy(Host):
     def why_unfit(self, part: Module) -> str | None:
         if other_packs.chooses_sparse_attention(part):
             return "the checkpoint chooses its own attention"
-        cause = hasattr(part, "in_features") and part not in self.to_convert and formats.why_unstreamable(part)
+        cause = hasattr(part, "in_features") and formats.why_unstreamable(part)
         return f"its linears must be called, as {cause}" if cause else None
 
     def is_int8(self, layer: Module) -> bool:
@@ -96,8 +95,7 @@ class Comfy(Host):
         return None if self.layer(layer).is_int8 else "exact, as the checkpoint asks"
 
     def is_traceable(self, part: Module) -> bool:
-        is_linear = hasattr(part, "in_features")
-        return not is_linear or part in self.to_convert or formats.is_traceable(part, part in self.widened)
+        return not hasattr(part, "in_features") or formats.is_traceable(part, part in self.widened)
 
     def run(self, forward: Any, x: Any, call: dict[str, Any]) -> Any:
         return forward.forward(formats.plain(x), **{name: formats.plain(value) for name, value in call.items()})

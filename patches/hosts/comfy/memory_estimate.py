@@ -9,8 +9,8 @@ from ...models import family_of
 from ...models.transformer import uncompiled
 from ...settings import Patcher, settings_of
 from . import adapters
-from .host import is_compiled, patches_applied, plan_for
-from .loaded_layers import Slot, layers_in_place, withdraw_layers
+from .host import is_compiled, plan_for
+from .loaded_layers import withdraw_layers
 from .other_packs import hidden_code
 from .patcher import extend
 
@@ -18,31 +18,29 @@ FELL_BACK = "thyme_fell_back"  # on a patcher: whether a block did in its last r
 
 
 def with_lower_estimate(executor: Any, model: Patcher, *args: Any, **kwargs: Any) -> Any:
-    """A pack may patch a block as the model loads. Then it is loaded again, with room for unfused blocks."""
+    """Other packs' patches show only once the model is loaded. If they keep a block unfused, it is given more room."""
     if settings_of(model).linears:
         extend(model)  # another pack's patcher may have given its clone its own class
     prepare = functools.partial(executor, model, *args, **kwargs)
     try:
         share = family_of(model.model.diffusion_model).memory_share(uncompiled(model.model.diffusion_model))
-        lower = share < 1 and _expects_to_fuse(model, kwargs.get("model_options") or model.model_options)
+        options = kwargs.get("model_options") or model.model_options
+        lower = share < 1 and _may_fuse(model, options)
         result = _with_share(share if lower else 1.0, model, prepare)
-        return _with_share(1.0, model, prepare) if lower and not _fuses(model, model.model_options) else result
+        return _with_share(1.0, model, prepare) if lower and not _fuses(model, options) else result
     finally:
         withdraw_layers(model)
 
 
-def _expects_to_fuse(model: Patcher, options: dict[str, Any]) -> bool:
+def _may_fuse(model: Patcher, options: dict[str, Any]) -> bool:
     """What another pack will do inside a forward cannot be known, but for what it did in the last run."""
     if not settings_of(model).fuses_blocks or "model_function_wrapper" in options:
         return False
-    if hidden_code(options["transformer_options"]) or vars(model).get(FELL_BACK):
-        return False
-    with layers_in_place(model, ours=False), patches_applied(model):
-        return _fuses(model, options, model.convert_layers())
+    return not (hidden_code(options["transformer_options"]) or vars(model).get(FELL_BACK))
 
 
-def _fuses(model: Patcher, options: dict[str, Any], to_convert: dict[str, Slot] | None = None) -> bool:
-    plan = plan_for(model, {slot.source for slot in (to_convert or {}).values()})
+def _fuses(model: Patcher, options: dict[str, Any]) -> bool:
+    plan = plan_for(model, only_blocks=True)
     return plan.needs_little_memory(options["transformer_options"], is_compiled(model))
 
 

@@ -46,6 +46,7 @@ def _saved(source: Module, weight: Converted) -> int:
 class Int8Loading(ModelPatcher):
     _weight_patches: tuple[uuid.UUID | None, dict[str, WeightPatches]] = (None, {})
     _applying_hooks = False
+    _sized_for: list[str] | None = None
     mapped: frozenset[str] = frozenset()  # the converted weights that lie in a file
     remarks: tuple[str, ...] = ()
     size: int
@@ -70,7 +71,9 @@ class Int8Loading(ModelPatcher):
                     else:
                         slots[path] = Slot(comfy.utils.get_attr(self.model, path.rpartition(".")[0]), source)
             weights = convert.convert(self, {path: slot.source for path, slot in slots.items()})
-            self.size = module_size(self.model) - sum(_saved(slots[path].source, weights[path]) for path in slots)
+            if self._sized_for != [*slots]:  # it goes through every weight, and each run asks twice
+                self.size = module_size(self.model) - sum(_saved(slots[path].source, weights[path]) for path in slots)
+                self._sized_for = [*slots]
         self.mapped = frozenset(f"{path}.weight" for path, each in weights.items() if each.mapped)
         self.remarks = tuple({each.mapped: None for each in weights.values() if each.mapped})
         return slots

@@ -18,7 +18,7 @@ from ...vae.proof import LEAST_PSNR, psnr_of_fast
 from ..trials import make_room
 from .host import Comfy
 
-HOST = Comfy(set(), {}, ())
+HOST = Comfy(set(), {})
 _TRIES = 3
 _BAR = 200
 

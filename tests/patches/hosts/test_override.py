@@ -69,7 +69,7 @@ def attend(host):
     from comfy.ldm.modules.attention import attention_pytorch
 
     settings = host.module("patches.settings").Settings("fast", attention_backend="thyme" if GPU else "reference")
-    comfy = host.module("patches.hosts.comfy.host").Comfy(set(), {}, ())
+    comfy = host.module("patches.hosts.comfy.host").Comfy(set(), {})
     config = host.module("patches.blocks.context").Config(settings, comfy, DEVICE, None, None)
     override = host.module("patches.hosts.comfy.override").Override(
         host.module("patches.guard.guard").Guard(config, {}),
