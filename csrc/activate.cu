@@ -1,7 +1,7 @@
 // The input of a VAE's convolution, in one kernel: x += bias + residual, in place, and then
 //   out = SiLU(x / |x| * gain), over each pixel's channels,
 // in 16 bits or, given a step, rotated in groups of 32 channels and as int8. Frames are channels-last.
-// A few quads take a pixel. They read the sum a second time from the cache, so any number of channels needs no registers.
+// A few quads take a pixel. They read the sum again from the cache, so any number of channels needs no registers.
 #include "activated.cuh"
 
 constexpr u32 SIGNS = 0x9e3779b9u;  // SiLU's outputs have a mean, which the rotation would gather in one channel

@@ -42,13 +42,15 @@ DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const Tile& tile) {
   int sources[PIECES];
   UNROLL for (int i = 0; i < PIECES; ++i) sources[i] = tile.source(thread + 128 * i);
   _Pragma("unroll 1") for (int product = tile.first_product; product < PRODUCTS; ++product) {
-    if (tile.a.residual && tile.finished_frame(product) >= 0) prefetch_residual(tile, tile.finished_frame(product), thread);
+    const int finished = tile.finished_frame(product);
+    if (tile.a.residual && finished >= 0) prefetch_residual(tile, finished, thread);
     const u8 *frames[2] = {tile.operand(product, 0), tile.operand(product, 1)}, *weights = tile.weights(product);
     uint4 pieces[PIECES][FRAMES] = {};
     _Pragma("unroll 1") for (int step = 0; step < int(tile.a.steps); ++step, at.advance()) {
       UNROLL for (int which = 0; which < FRAMES; ++which) {
         const u8* x = frames[which] + step * tile.step_bytes();
-        if (frames[which]) UNROLL for (int i = 0; i < PIECES; ++i) load_unless_negative(pieces[i][which], x, sources[i]);
+        if (frames[which])
+          UNROLL for (int i = 0; i < PIECES; ++i) load_unless_negative(pieces[i][which], x, sources[i]);
       }
       shared.ring.wait_empty(at);
       Stage& stage = shared.stages[at.stage];
@@ -70,6 +72,13 @@ DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const Tile& tile) {
 
 DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, const Tile& tile, int warp) {
   const int lane = threadIdx.x % 32;
+  if (tile.top + warp / 4 * 8 >= int(tile.a.height)) {  // a warpgroup below the frame only keeps the ring turning
+    for (int step = tile.first_product * int(tile.a.steps); step < PRODUCTS * int(tile.a.steps); ++step, at.advance()) {
+      shared.ring.wait_full(at);
+      shared.ring.release(at);
+    }
+    return;
+  }
   u32 sums[SUMS] = {};
   UNROLL for (int product = 0; product < PRODUCTS; ++product) {
     if (product < tile.first_product && product < PRODUCTS - 1) continue;
@@ -81,8 +90,8 @@ DEVICE void multiply(Shared& shared, Cursor<STAGES>& at, const Tile& tile, int w
       pin(sums);
       wgmma_begin();
       UNROLL for (int i = 0; i < 18; ++i) {
-        const int tap = i / 2, patch = i % 2;
-        const u64 x = plane_descriptor<PLANE_BYTES, 16 * HALO_WIDTH>(pixels + tap / 3 * HALO_WIDTH + tap % 3 + 8 * patch);
+        const int tap = i / 2, patch = i % 2, corner = tap / 3 * HALO_WIDTH + tap % 3 + 8 * patch;
+        const u64 x = plane_descriptor<PLANE_BYTES, 16 * HALO_WIDTH>(pixels + corner);
         const u64 w = plane_descriptor<16 * TILE_OUTPUTS, 128>(weights + tap * 2 * TILE_OUTPUTS);
         if constexpr (INT8) wgmma_s8<TILE_OUTPUTS>(sums + patch * SUMS / 2, x, w, true);
         else wgmma_half<TILE_OUTPUTS>(sums + patch * SUMS / 2, x, w, true);

@@ -22,7 +22,7 @@ struct NormRopeArgs {
   const float* mean_square;  // [batch, tokens]
   double eps;
   const u8* rope;
-  i64 rope_batch_stride, rope_token_stride, rope_head_stride;  // in bytes. With a table for each head, a block takes one
+  i64 rope_batch_stride, rope_token_stride, rope_head_stride;  // in bytes; with the last, a block takes one head
   void* out;
   float* scales;      // for CORRECT: attention's log_totals
   i64 fp8_values;     // for CORRECT

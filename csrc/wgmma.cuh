@@ -20,7 +20,8 @@ DEVICE u64 tile_descriptor(u32 address, int step) {
 template <int PLANE_STRIDE, int EIGHT_ROWS_STRIDE>
 DEVICE u64 plane_descriptor(u32 address) {
   u64 descriptor;
-  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(address + (PLANE_STRIDE / 16 << 16)), "n"(EIGHT_ROWS_STRIDE / 16));
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor)
+      : "r"(address + (PLANE_STRIDE / 16 << 16)), "n"(EIGHT_ROWS_STRIDE / 16));
   return descriptor;
 }
 
@@ -81,7 +82,8 @@ template <int COLUMNS>
 DEVICE void wgmma_half(u32* d, u64 a, u64 b, bool add) {
   static_assert(COLUMNS == 32 || COLUMNS == 96 || COLUMNS == 128, "no such shape");
   if constexpr (COLUMNS == 32) WGMMA("n32k16.f32.f16.f16", 16, "+r", "%18", "%16, %17, add, 1, 1, 0, 0", FROM_SHARED);
-  else if constexpr (COLUMNS == 96) WGMMA("n96k16.f32.f16.f16", 48, "+r", "%50", "%48, %49, add, 1, 1, 0, 0", FROM_SHARED);
+  else if constexpr (COLUMNS == 96)
+    WGMMA("n96k16.f32.f16.f16", 48, "+r", "%50", "%48, %49, add, 1, 1, 0, 0", FROM_SHARED);
   else WGMMA("n128k16.f32.f16.f16", 64, "+r", "%66", "%64, %65, add, 1, 1, 0, 0", FROM_SHARED);
 }
 

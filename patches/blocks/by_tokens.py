@@ -10,30 +10,29 @@ from ...kernels.linear.operands import Rows
 from . import waves
 from .chunks import KEY_BLOCK
 from .kv_cache import KVCache
-from .sequence import GATES, K, Q, QueryRange, Sequence, Span
+from .sequence import GATES, K, Q, QueryRange, Sequence, Span, V
 
 
 def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
-    kv, chunks = _empty_kv(sequence, cache, item), sequence.context.config.chunks
-    (projection, output), tile, source = (
-        sequence.tilings,
-        sequence.backend.query_tile,
-        sequence.spans[-1].sublayer.source,
-    )
+    (projection, output), tile = sequence.tilings, sequence.backend.query_tile
+    chunks, source = sequence.context.config.chunks, sequence.spans[-1].sublayer.source
     # At its fullest a chunk holds x's codes, Q, Q's codes and the output.
     row_bytes = source.shape[1] + sequence.heads * sequence.head_size * (2 * source.element_size() + 1)
+    whole = {  # a segment of one chunk is quantised only once
+        span.start: span.sublayer.read(slice(0, span.keys))
+        for span in sequence.spans
+        if 0 < span.keys == len(span.sublayer.source)
+        and len(span.ranges) < 2
+        and chunks.fits_beside_keys(span.sublayer.source, row_bytes)
+    }
+    kv = _empty_kv(sequence, cache, item, whole if sequence.whole is None else {})
     # Cached keys are no longer there to attend to exactly.
     exact = None if sequence.sampled_q is None or kv.length else ExactRows(sequence.sampled_q, kv.dim**-0.5)
     bias = None if exact is None else sequence.sampled_bias()
-    whole: dict[int, Rows] = {}  # a segment of one chunk is quantised only once
     for span in (span for span in sequence.spans if span.keys):
         keys = span.sublayer.source[: span.keys]
         for part in chunks.chunks_beside_keys(keys, row_bytes, (projection, projection), early=kv.length % KEY_BLOCK):
-            rows = span.sublayer.read(part)
-            _fill(sequence, span, kv, rows, part, exact, bias)
-            if part.stop - part.start == len(span.sublayer.source):
-                whole[span.start] = rows
-            del rows
+            _fill(sequence, span, kv, whole.get(span.start) or span.sublayer.read(part), part, exact, bias)
     if exact is not None:
         sequence.add_more_keys(exact)
     expected = None if exact is None else exact.result()
@@ -42,7 +41,7 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
     tilings, found = (projection, waves.of_attention(tile, sequence.heads, kv.dim, kv.length), output), []
     length = kv.length
     for span, each in sequence.query_ranges():
-        kept, first = whole.pop(span.start, None) if len(span.ranges) < 2 else None, each.queries.start
+        kept, first = whole.pop(span.start, None), each.queries.start
         kv.truncate(length)
         if each.more is not None:
             kv.fill(*each.more, length)
@@ -59,21 +58,17 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
         sequence.sample_outputs(torch.cat(found), expected)
 
 
-def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int) -> PreparedKV:
+def _empty_kv(sequence: Sequence, cache: KVCache | None, item: int, whole: dict[int, Rows]) -> PreparedKV:
     """It holds nothing but a cache's earlier frames."""
     if cache is None:
         more = (each.more[0].shape[1] for span in sequence.spans for each in span.ranges if each.more)
-        return _allocate(sequence, sequence.keys + max((0, *more)))
+        return sequence.backend.allocate(sequence.sample(whole), sequence.keys + max((0, *more)), sequence.precision)
     if cache["end"]:
         cache.prepared[item].truncate(cache["end"])
     else:
         cache.prepared.pop(item, None)  # the first frames set the statistics again at each of their steps
-        cache.prepared[item] = _allocate(sequence, cache.capacity)
+        cache.prepared[item] = sequence.backend.allocate(sequence.sample(whole), cache.capacity, sequence.precision)
     return cache.prepared[item]
-
-
-def _allocate(sequence: Sequence, capacity: int) -> PreparedKV:
-    return sequence.backend.allocate(sequence.sample(), capacity, sequence.precision)
 
 
 def _fill(
@@ -89,10 +84,10 @@ def _fill(
     if sequence.whole is not None:
         k, v, norm_rope = sequence.whole[0][:, place], sequence.whole[1][:, place], NO_NORM_ROPE
     else:
-        k, norm_rope = sequence.project(rows, span.weights[K]), span.k_norm_rope.at(part)
+        k, norm_rope = sequence.projected(span, K, rows, part), span.k_norm_rope.at(part)
         if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
             k, norm_rope = sequence.backend.apply_norm_rope(k, norm_rope), NO_NORM_ROPE
-        v = sequence.values(span, rows, part)
+        v = sequence.projected(span, V, rows, part)
     kv.fill(k, v, place.start, norm_rope)
     if exact is not None:
         exact.add(k[0], v[0], None if bias is None else bias[:, place])
@@ -101,7 +96,7 @@ def _fill(
 def _attend(sequence: Sequence, span: Span, queries: QueryRange, kv: PreparedKV, rows: Rows, part: slice) -> Tensor:
     scale, norm_rope = kv.dim**-0.5, span.q_norm_rope.at(part)
     if queries.bias is None:
-        attended = kv.attend(sequence.project(rows, span.weights[Q]), scale, norm_rope)
+        attended = kv.attend(sequence.projected(span, Q, rows, part), scale, norm_rope)
     else:
-        attended = kv.attend_biased(sequence.project(rows, span.weights[Q]), scale, queries.bias, norm_rope)
+        attended = kv.attend_biased(sequence.projected(span, Q, rows, part), scale, queries.bias, norm_rope)
     return attended.view(attended.shape[1], -1)

@@ -17,7 +17,7 @@ def attend(sequence: Sequence, backend: SparseBackend, sparsity: Sparsity) -> No
     else:
         held = list(sequence.whole)
     expected = None if sequence.sampled_q is None else exact_rows(sequence.sampled_q, held[0][0], held[1][0], scale)
-    kv, found = backend.prepare(held, sequence.sample(), sparsity, scale, sequence.context.precision), []
+    kv, found = backend.prepare(held, sequence.sample({}), sparsity, scale, sequence.context.precision), []
     for window in backend.windows(sequence.spans[-1].in_sequence().stop, sparsity.dense):
         pieces = _pieces(sequence, window)
         attended = kv.attend(_queries(sequence, pieces), window.start)[0].flatten(1)

@@ -37,6 +37,10 @@ class ChunkPlanner:
         """Whether `lowest` rules out holding 16-bit Q, K and V. It does not where they fit its least workspace."""
         return self.memory == "lowest" and 3 * residual.numel() * residual.element_size() > _WORKSPACES["lowest"][1]
 
+    def fits_beside_keys(self, residual: Tensor, row_bytes: int) -> bool:
+        """As one chunk."""
+        return residual.shape[0] <= _rows(self.beside_keys(residual), row_bytes)
+
     def chunks_beside_keys(
         self, residual: Tensor, row_bytes: int, tilings: tuple[Tiling, ...], step: int = KEY_BLOCK, early: int = 0
     ) -> list[slice]:

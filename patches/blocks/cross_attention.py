@@ -76,7 +76,7 @@ class CrossAttention:
             sampled = sampler.tokens(Layout.plain(len(like)))
             sampled.linear(sublayers[0].read(sampled.index), *weights)
         for item, each in enumerate(sublayers):
-            for part in fastest_split(each.source, CROSS_ROWS, self.tilings):
+            for part in self._chunks(each.source):
                 rows = each.read(part)
                 normalized = normalize(self.context.project(rows, weights[0])[None])
                 keys[item, None, part] = rope.turn(normalized, item, part, self.context)
@@ -101,8 +101,12 @@ class CrossAttention:
                 sampled = sampler.tokens(self.context.layout(len(each.source)))
                 sampled.linear(each.read(sampled.index), q)
                 sampled.linear(Rows(attend(sampled.index)), output)
-            for part in fastest_split(each.source, CROSS_ROWS, self.tilings):
+            for part in self._chunks(each.source):
                 each.write(part, Rows(attend(part)), output, self.context)
+
+    def _chunks(self, source: Tensor) -> list[slice]:
+        """Where the attention is narrower than the residual, more rows take the same memory."""
+        return fastest_split(source, CROSS_ROWS * max(source.shape[1] // self.width, 1), self.tilings)
 
     def _attend(
         self,

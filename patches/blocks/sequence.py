@@ -1,7 +1,7 @@
 """One sequence on its way through self-attention: what the ways by tokens, by heads and by windows share."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -64,6 +64,7 @@ class Sequence:
     sampled: SampledTokens | None = None
     sampled_q: Tensor | None = None  # [tokens, heads, head size], where the sampler checks attention
     whole: tuple[Tensor, Tensor] | None = None  # the finished K and V, where the caller keeps them
+    _ahead: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
     @property
     def keys(self) -> int:
@@ -89,9 +90,6 @@ class Sequence:
     def project(self, rows: Rows, weight: Weight) -> Tensor:
         return self.context.project(rows, weight).view(1, -1, self.heads, self.head_size)
 
-    def values(self, span: Span, rows: Rows, part: slice) -> Tensor:
-        return span.gained(self.project(rows, span.weights[V]), part)
-
     def write(self, span: Span, part: slice, attended: Tensor, rows: Rows | None = None) -> None:
         """`rows` are the input's, if they are still at hand."""
         if len(span.weights) > GATES:
@@ -112,16 +110,31 @@ class Sequence:
                 del rows
             filled += span.keys
 
-    def sample(self) -> Sample:
-        """The tokens that the backend takes its statistics from. A short segment would hardly move them."""
+    def projected(self, span: Span, which: int, rows: Rows, part: slice) -> Tensor:
+        """Q, K or V, before any norm."""
+        if (found := self._ahead.pop((span.start, which), None)) is not None:
+            return found
+        found = self.project(rows, span.weights[which])
+        return span.gained(found, part) if which == V else found
+
+    def sample(self, whole: Mapping[int, Rows]) -> Sample:
+        """The tokens that the backend takes its statistics from. A short segment would hardly move them.
+
+        `whole` has the segments that are one chunk, by their starts. Those are projected now, and only once.
+        """
         every, samples = sample_positions(self.keys), []
         fewest = max(every.start, *(span.keys // _LEAST_SHARE for span in self.spans))
         for span in (span for span in self.spans if span.keys > fewest):
             part = slice(every.start, span.keys, every.step)
-            rows = span.sublayer.read(part)
-            k = self.backend.apply_norm_rope(self.project(rows, span.weights[K]), span.k_norm_rope.at(part))
-            q = self.backend.apply_norm_rope(self.project(rows, span.weights[Q]), span.q_norm_rope.at(part))
-            samples.append(Sample(k, self.values(span, rows, part), q))
+            if rows := whole.get(span.start):
+                ahead = {(span.start, which): self.projected(span, which, rows, slice(None)) for which in (Q, K, V)}
+                q, k, v = (x[:, part] for x in ahead.values())
+                self._ahead |= ahead
+            else:
+                rows = span.sublayer.read(part)
+                q, k, v = (self.projected(span, which, rows, part) for which in (Q, K, V))
+            normed_q = self.backend.apply_norm_rope(q, span.q_norm_rope.at(part))
+            samples.append(Sample(self.backend.apply_norm_rope(k, span.k_norm_rope.at(part)), v, normed_q))
         return samples[0] if len(samples) == 1 else Sample(*(torch.cat(each, 1) for each in zip(*samples, strict=True)))
 
     def begin_sampling(self, sampler: ErrorSampler) -> None:

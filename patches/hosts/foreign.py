@@ -82,11 +82,12 @@ class Inspector:
         if (kinds := ((type(module), method), tuple(dict.fromkeys(map(type, bypassed))))) not in self._reaches:
             self._reaches[kinds] = self._reach(*kinds)
         methods, shared = self._reaches[kinds]
+        by_part = [methods[type(part)] for part in (module, *bypassed)]  # a run may change a module's class
         parts = {part: dict(vars(part)["_modules"]) for part, _ in entries if bypassed}
 
         def walk(watch: Watch) -> Iterator[Any]:
-            for part in (module, *bypassed):
-                names = (name for name in methods[type(part)] if part is not module or name != method)
+            for part, reached in zip((module, *bypassed), by_part, strict=True):
+                names = (name for name in reached if part is not module or name != method)
                 yield from _on_instance(watch, part, names, hooks=part is not module)
             for part, children in parts.items():
                 now = watch.look_up(vars(part), "_modules")

@@ -46,13 +46,16 @@ def pin_resident(
 ) -> tuple[Any, Tensor | None] | None:
     """The weight and bias, if on the card in these dtypes. The host's cast takes a quarter of a short block's time."""
     state = vars(module)
-    if "_v" not in state or "_prefetch" in state or state["_v_signature"] is None:
+    fetched = state.get("_prefetch")  # by the host, which then pins it too
+    if "_v" not in state or state["_v_signature"] is None or (fetched and not fetched["resident"]):
         return None
     weight, bias = state["_v_weight"], state["_v_bias"]
     if module.weight_function or module.bias_function or weight.device != device:
         return None
     if weight.dtype != dtypes[0] or (bias is not None and bias.dtype != dtypes[1]):
         return None
+    if fetched:
+        return weight, bias
     signature = model_vbar.vbar_fault(state["_v"])
     if signature is not None:
         scope.callback(model_vbar.vbar_unpin, state["_v"])

@@ -20,7 +20,7 @@ Table = tuple[Tensor, bool]  # RoPE's, and whether its pairs are split in halves
 
 _MOST_GUIDES = 32  # runs of tokens with one strength. Each has launches of its own, and a spatial mask makes hundreds
 # By a forward's mask. Finding them waits for the card, so its blocks share the answer.
-_guide_starts = WeakTensorKeyDictionary()
+_ranges_by_mask = WeakTensorKeyDictionary()
 
 
 def cross_attention(attn: Module, context: BlockContext) -> CrossAttention:
@@ -32,19 +32,19 @@ def is_table(pe: Any, x: Tensor) -> bool:
     return isinstance(pe, tuple) and len(pe) == 2 and pe[0].ndim == 6 and pe[0].shape[1] == x.shape[1]
 
 
-def _starts_of_guides(mask: Any) -> list[int]:
-    """Among the guides' tokens, where the strength changes. Each one's bias is the same on all the video's keys."""
-    if mask.tracked_mask not in _guide_starts:
-        strengths = mask.tracked_mask[0, 0, :, 0]
-        changes = (strengths[1:] != strengths[:-1]).nonzero()[:, 0] + 1
-        _guide_starts[mask.tracked_mask] = [0, *changes.tolist()]
-    return list(_guide_starts[mask.tracked_mask])
+def _ranges(mask: Any, tokens: int) -> tuple[QueryRange, ...] | None:
+    """None where there would be too many."""
+    if mask is not None and mask.tracked_mask not in _ranges_by_mask:
+        _ranges_by_mask[mask.tracked_mask] = _find_ranges(mask, tokens)
+    return () if mask is None else _ranges_by_mask[mask.tracked_mask]
 
 
-def _ranges(mask: Any, tokens: int) -> tuple[QueryRange, ...]:
-    if mask is None:
-        return ()
-    first, starts = mask.guide_start, _starts_of_guides(mask)
+def _find_ranges(mask: Any, tokens: int) -> tuple[QueryRange, ...] | None:
+    """Each of the guides' tokens has the same bias on all the video's keys."""
+    first, strengths = mask.guide_start, mask.tracked_mask[0, 0, :, 0]
+    starts = [0, *((strengths[1:] != strengths[:-1]).nonzero()[:, 0] + 1).tolist()]
+    if len(starts) > _MOST_GUIDES:
+        return None
     ranges = [QueryRange(slice(0, first), KeyBias.of(mask.noisy_mask[0, 0]))]
     for start, stop in zip(starts, [*starts[1:], mask.tracked_count], strict=True):
         ranges.append(QueryRange(slice(first + start, first + stop), KeyBias.of(mask.tracked_mask[0, :, start])))
@@ -72,7 +72,7 @@ class AttentionForward(Replacement):
             return None
         if torch.compiler.is_compiling():
             return "torch.compile cannot read its guides' strengths"
-        known = type(mask) is host.GuideAttentionMask and len(_starts_of_guides(mask)) <= _MOST_GUIDES
+        known = type(mask) is host.GuideAttentionMask and _ranges(mask, x.shape[1]) is not None
         return None if known else UNKNOWN_MASK
 
     def forward(self, x: Tensor, pe: Table, mask: Any = None, transformer_options: Options | None = None) -> Tensor:
@@ -81,6 +81,6 @@ class AttentionForward(Replacement):
         return out
 
     def stream(self, sublayers: list[Sublayer], pe: Table, mask: Any) -> None:
-        ranges = _ranges(mask, len(sublayers[0].source))
+        ranges = _ranges(mask, len(sublayers[0].source)) or ()
         batch = segments_of_batch(sublayers, pe[0])
         self.attention.stream([[each._replace(ranges=ranges, split_half=pe[1])] for (each,) in batch])
