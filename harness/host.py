@@ -153,6 +153,7 @@ def _boot(path: Path, base_directory: Path) -> ModuleType:
 
     import comfy.memory_management
     import comfy.model_patcher
+    import comfy.ops
     import comfy.utils
     import nodes
 
@@ -161,6 +162,10 @@ def _boot(path: Path, base_directory: Path) -> ModuleType:
         comfy_aimdo.control.set_log_info()  # or it calls into Python at each allocation
         comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
         comfy.memory_management.aimdo_enabled = True
+    if not args.cpu:
+        # On Hopper a process's first attention takes cuDNN, whatever is asked. In a workflow it is a text encoder's.
+        x = torch.zeros(1, 2, 1024, 128, device="cuda", dtype=torch.float16)
+        comfy.ops.scaled_dot_product_attention(x, x, x)
     return nodes
 
 

@@ -70,9 +70,6 @@ def scratch_kernel_cache(tmp_path_factory):
 def host():
     """A real ComfyUI with the pack installed. `host.module("patches.models.wan")` reaches the copy that it loaded."""
     started = harness_host.start()
-    if GPU:  # on Hopper, PyTorch's first attention takes cuDNN whatever ComfyUI asks for, and so gives other bits
-        x = harness_host.torch.zeros(1, 2, 1024, 128, device="cuda").half()
-        importlib.import_module("comfy.ops").scaled_dot_product_attention(x, x, x)
     gc.freeze()  # ComfyUI often collects garbage, and would go through all of its modules each time
     return started
 
