@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 128 || TARGET ==
     if constexpr (HEAD_NORM == EACH_HEAD)
       normalise(v, head_mean_square(v), a.eps, KEEPS_WEIGHT ? a.weight : a.weight + (head >> 24) * HEAD_DIM);
     if constexpr (HEAD_NORM == ALL_HEADS) normalise(v, mean_square, a.eps, a.weight + head * HEAD_DIM);
-    (TARGET == CORRECT ? Rope(table) : rope).turn(v);  // a correction has no registers to keep it in
+    (TARGET == CORRECT || SWAPS_HALVES ? Rope(table) : rope).turn(v);  // those have no registers to keep it in
 
     const i64 index = row * a.heads + head;
     if constexpr (TARGET == QUERIES) write_query(a, v, head, index, token == wanted);
