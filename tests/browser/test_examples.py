@@ -136,10 +136,12 @@ def test_bypassing_the_sparse_group_takes_out_sparse_attention_and_nothing_else(
         """() => {
         const { pos } = app.graph.groups.find(({ title }) => title.startsWith("Sparse"));
         app.canvas.centerOnNode({ pos, size: [0, 0] });
-        return app.canvasPosToClientPos([pos[0] + 30, pos[1] + 15]);
+        const [x, y] = app.canvas.convertOffsetToCanvas([pos[0] + 30, pos[1] + 15]);
+        return { x, y };
     }"""
     )
-    ui.page.mouse.click(*title, button="right")
+    # A text box may cover the title until the canvas is next drawn, and a locator waits for that.
+    ui.page.locator("#graph-canvas").click(position=title, button="right")
     ui.page.get_by_role("menuitem", name="Bypass Group Nodes").click()
     assert sparse
     assert ui.page.evaluate(queued) == expected
