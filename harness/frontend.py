@@ -57,6 +57,7 @@ class Frontend:
         workflow = self.page.request.get(quote(f"/api/workflow_templates/{PACK_FOLDER}/{example}.json")).json()
         script = "async ([workflow, name]) => { await app.loadGraphData(workflow, true, true, name) }"
         self.page.evaluate(script, [workflow, example])
+        self.page.evaluate("app.canvas.draw(true, true)")  # until then no node has bounds, so every group is empty
 
     def run(self, ending: str = "execution_success") -> None:
         self.page.evaluate(_RUN, ending)

@@ -25,4 +25,6 @@ def shared_ui(base):
 @pytest.fixture
 def ui(shared_ui):
     yield shared_ui
-    shared_ui.page.keyboard.press("Escape")  # a dialog that a failure left open would fail every later test
+    # A dialog or a menu that a failure left open would fail every later test.
+    shared_ui.page.keyboard.press("Escape")
+    shared_ui.page.evaluate("LiteGraph.closeAllContextMenus(window)")
