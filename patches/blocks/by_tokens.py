@@ -16,7 +16,7 @@ from .sequence import GATES, K, Q, QueryRange, Sequence, Span, V
 def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
     (projection, output), tile = sequence.tilings, sequence.backend.query_tile
     chunks, source = sequence.context.config.chunks, sequence.spans[-1].sublayer.source
-    # At its fullest a chunk holds x's codes, Q, Q's codes and the output.
+    # At its fullest a chunk holds x's codes, if heads have gates, and Q, Q's codes and the output.
     row_bytes = source.shape[1] + sequence.heads * sequence.head_size * (2 * source.element_size() + 1)
     whole = {  # a segment of one chunk is quantised only once
         span.start: span.sublayer.read(slice(0, span.keys))
@@ -32,7 +32,7 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
     for span in (span for span in sequence.spans if span.keys):
         keys = span.sublayer.source[: span.keys]
         for part in chunks.chunks_beside_keys(keys, row_bytes, (projection, projection), early=kv.length % KEY_BLOCK):
-            _fill(sequence, span, kv, whole.get(span.start) or span.sublayer.read(part), part, exact, bias)
+            _fill(sequence, span, kv, whole.get(span.start), part, exact, bias)
     if exact is not None:
         sequence.add_more_keys(exact)
     expected = None if exact is None else exact.result()
@@ -49,7 +49,7 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
         for chunk in [slice(0, len(source))] if kept else chunks.chunks_beside_keys(source, row_bytes, tilings, tile):
             part = slice(first + chunk.start, first + chunk.stop)
             gated = kept or (span.sublayer.read(part) if len(span.weights) > GATES else None)
-            attended = _attend(sequence, span, each, kv, gated or span.sublayer.read(part), part)
+            attended = _attend(sequence, span, each, kv, gated, part)
             if sequence.sampled is not None:
                 found.append(attended[sequence.sampled.within(span.in_sequence(part))[1]])
             sequence.write(span, part, attended, gated)
@@ -75,7 +75,7 @@ def _fill(
     sequence: Sequence,
     span: Span,
     kv: PreparedKV,
-    rows: Rows,
+    rows: Rows | None,
     part: slice,
     exact: ExactRows | None,
     bias: Tensor | None,
@@ -84,19 +84,25 @@ def _fill(
     if sequence.whole is not None:
         k, v, norm_rope = sequence.whole[0][:, place], sequence.whole[1][:, place], NO_NORM_ROPE
     else:
+        rows = rows or span.sublayer.read(part)
         k, norm_rope = sequence.projected(span, K, rows, part), span.k_norm_rope.at(part)
         if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
             k, norm_rope = sequence.backend.apply_norm_rope(k, norm_rope), NO_NORM_ROPE
         v = sequence.projected(span, V, rows, part)
+        del rows  # the guard's attention would add to its codes
     kv.fill(k, v, place.start, norm_rope)
     if exact is not None:
         exact.add(k[0], v[0], None if bias is None else bias[:, place])
 
 
-def _attend(sequence: Sequence, span: Span, queries: QueryRange, kv: PreparedKV, rows: Rows, part: slice) -> Tensor:
+def _attend(
+    sequence: Sequence, span: Span, queries: QueryRange, kv: PreparedKV, rows: Rows | None, part: slice
+) -> Tensor:
+    """Unless the caller keeps the input's `rows`, their codes are gone before attention's output is made."""
+    q = sequence.projected(span, Q, rows or span.sublayer.read(part), part)
     scale, norm_rope = kv.dim**-0.5, span.q_norm_rope.at(part)
     if queries.bias is None:
-        attended = kv.attend(sequence.projected(span, Q, rows, part), scale, norm_rope)
+        attended = kv.attend(q, scale, norm_rope)
     else:
-        attended = kv.attend_biased(sequence.projected(span, Q, rows, part), scale, queries.bias, norm_rope)
+        attended = kv.attend_biased(q, scale, queries.bias, norm_rope)
     return attended.view(attended.shape[1], -1)
