@@ -126,8 +126,4 @@ def _transformer(file: str) -> models.State:
 
 
 def _random(network: torch.nn.Module) -> models.State:
-    shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
-    return {
-        name: families.noise(*shape) * shape[1:].numel() ** -0.5 if len(shape) > 1 else torch.full(shape, 0.5)
-        for name, shape in shapes.items()
-    }
+    return dict(models.random_weights(network, lambda *_: 0.5))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .host import Host, Model, Size
-from .models import State
+from .models import State, random_weights
 
 Conditioning = dict[str, Any]
 
@@ -56,15 +56,8 @@ class Architecture:
         with patch("comfy.memory_management.aimdo_enabled", False):  # with it, a linear has no weight until loaded
             network = spec.get_model({}, device=torch.device("meta")).diffusion_model
         gains = ("weight",) if self.kind == "Krea2" else ("weight", "norm.scale")  # Krea 2 adds the 1 itself
-        generator, state = torch.Generator(torch.get_default_device()).manual_seed(0), {}
-        for name, parameter in network.state_dict().items():
-            values = torch.randn(parameter.shape, generator=generator)
-            if name.endswith("weight") and values.ndim > 1:
-                values *= values[0].numel() ** -0.5
-            else:
-                values = values / 10 + (values.ndim == 1 and name.endswith(gains))
-            state[name] = values.to(dtype)
-        return state
+        weights = random_weights(network, lambda name, ndim: ndim == 1 and name.endswith(gains))
+        return {name: values.to(dtype) for name, values in weights}
 
     def load(self, host: Host, name: str, state: State | None = None) -> Model:
         return self.load_file(host, host.put("diffusion_models", name, state or self.state()))

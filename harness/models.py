@@ -5,6 +5,7 @@ Weights are float32, on torch's default device, and the same on every call.
 
 import json
 import re
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -116,6 +117,17 @@ def _h3_block(weights: _Weights, block: str, hidden: int, heads: int, ffn: int) 
     weights.norm(f"{block}.attn.k_norm", HEAD_SIZE)
     weights.linear(f"{block}.mlp.fc1", hidden, 2 * ffn, bias=False)
     weights.linear(f"{block}.mlp.fc2", ffn, hidden, bias=False)
+
+
+def random_weights(network: torch.nn.Module, mean_of: Callable[[str, int], float]) -> Iterator[tuple[str, Tensor]]:
+    """Products keep their input's size. Any other tensor lies near the mean for its name and number of dimensions."""
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    for name, tensor in network.state_dict().items():
+        values = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("weight") and values.ndim > 1:
+            yield name, values.mul_(values[0].numel() ** -0.5)
+        else:
+            yield name, values / 10 + mean_of(name, values.ndim)
 
 
 def cast(state: State, dtype: torch.dtype) -> State:

@@ -12,6 +12,7 @@ from . import models
 
 NAMES = ("wan2.1", "wan2.2", "h3")
 _WAN = {"temperal_downsample": [False, True, True]}
+_MEANS = {"weight": 1, "gamma": 1, "latents_std": 1, "scale1": 0.3, "scale2": 0.3}
 
 
 def network(name: str, small: bool) -> torch.nn.Module:
@@ -29,17 +30,10 @@ def network(name: str, small: bool) -> torch.nn.Module:
 
 
 def state(name: str, small: bool) -> models.State:
-    shapes = {key: tensor.shape for key, tensor in network(name, small).state_dict().items()}
-    generator, found = torch.Generator(torch.get_default_device()).manual_seed(0), {}
-    for key, shape in shapes.items():
-        values, last = torch.randn(shape, generator=generator), key.rpartition(".")[2]
-        if last == "weight" and len(shape) > 1:
-            # The pictures stay mostly in range, as a trained VAE's do.
-            values *= shape[1:].numel() ** -0.5 * (0.5 if key.startswith(("decoder.head", "decoder.proj_out")) else 1)
-        else:
-            values = values / 10 + {"weight": 1, "gamma": 1, "latents_std": 1, "scale1": 0.3, "scale2": 0.3}.get(
-                last, 0
-            )
+    found = {}
+    for key, values in models.random_weights(network(name, small), lambda key, _: _MEANS.get(key.split(".")[-1], 0)):
+        if key.startswith(("decoder.head", "decoder.proj_out")) and key.endswith("weight"):
+            values /= 2  # the pictures stay mostly in range, as a trained VAE's do
         found[key] = values.to("cpu", torch.float32 if small else torch.float16)
     return found
 
