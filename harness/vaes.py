@@ -33,7 +33,7 @@ def state(name: str, small: bool) -> models.State:
     found = {}
     for key, values in models.random_weights(network(name, small), lambda key, _: _MEANS.get(key.split(".")[-1], 0)):
         if key.startswith(("decoder.head", "decoder.proj_out")) and key.endswith("weight"):
-            values /= 2  # the pictures stay mostly in range, as a trained VAE's do
+            values.div_(2)  # the pictures stay mostly in range, as a trained VAE's do
         found[key] = values.to("cpu", torch.float32 if small else torch.float16)
     return found
 
