@@ -16,6 +16,7 @@ from .layer import Chain, Layer, Shape
 _WORK_A_BYTE = 50_000  # multiply-adds in the time that a byte takes to RAM and back
 _WORK_A_STEP = 1e10  # and in that of Python's step through a layer
 _FEWEST_ROWS = 2
+_COST_OF_HALO = 0.25  # of the memory of as many whole rows, as it narrows from layer to layer
 
 
 class Pass(NamedTuple):
@@ -35,11 +36,14 @@ def plan(context: VaeContext, layers: Sequence[Layer], shape: Shape, room: float
     ends = [end for end in range(1, len(layers)) if _is_cut(layers, shapes, end, stored[end] <= context.ram_bytes)]
     best: dict[int, list[Pass]] = {0: []}  # for the layers before each end
     for end in (*ends, len(layers)):
-        options = []
-        for start, earlier in best.items():
-            last = _fitted(context, Chain(layers[start:end], shapes[start]), room)
-            moved = stored[start] * len(last.chain.reads(last.strips[0])) * len(last.strips) / shapes[start].height
+        options, count = [], 1
+        for start, earlier in reversed(best.items()):  # more layers take no fewer strips, and fit no better
+            last = _fitted(context, Chain(layers[start:end], shapes[start]), room, count)
+            count = len(last.strips)
+            moved = stored[start] * sum(len(last.chain.reads(rows)) for rows in last.strips) / shapes[start].height
             options.append([*earlier, last._replace(work=last.work + moved * _WORK_A_BYTE)])
+            if last.peak > room:
+                break
         best[end] = min(
             options, key=lambda each: (max(room, *(one.peak for one in each)), sum(one.work for one in each))
         )
@@ -60,9 +64,9 @@ def _is_cut(layers: Sequence[Layer], shapes: Sequence[Shape], end: int, fits_ram
     return fits_ram and len({each.height for each in shapes[end - 1 : end + 2]}) > 1
 
 
-def _fitted(context: VaeContext, chain: Chain, room: float) -> Pass:
-    """In the fewest strips that fit, unless more hardly save anything."""
-    count, found = 1, _in_strips(context, chain, 1)
+def _fitted(context: VaeContext, chain: Chain, room: float, count: int) -> Pass:
+    """In the fewest strips from `count` up that fit, unless more hardly save anything."""
+    found = _in_strips(context, chain, count)
     while found.peak > room and (count := count + 1 + count // 8) * _FEWEST_ROWS <= chain.shapes[-1].height:
         narrower = _in_strips(context, chain, count)
         if count > 3 and narrower.peak > 0.97 * found.peak:
@@ -72,8 +76,16 @@ def _fitted(context: VaeContext, chain: Chain, room: float) -> Pass:
 
 
 def _in_strips(context: VaeContext, chain: Chain, count: int) -> Pass:
-    height = chain.shapes[-1].height
-    strips = [range(*ends) for ends in pairwise(height * index // count for index in range(count + 1))]
-    widest = chain.cost(context, strips[count // 2])
+    """The outer two have a halo on one side only, so they take more rows."""
+    height, given = chain.shapes[-1].height, chain.shapes[0].height
+    halo = len(chain.reads(range(height // 2, height // 2 + 1))) * height // given // 2
+    more = min(int(halo * _COST_OF_HALO), height // count // 2) if count > 2 else 0
+    borders = (more + (height - 2 * more) * index // count for index in range(1, count))
+    strips = [range(*ends) for ends in pairwise((0, *borders, height))]
+    outer = chain.cost(context, strips[-1])
+    inner = chain.cost(context, strips[count // 2]) if count > 2 else outer
+    work = min(count, 2) * outer.work + max(count - 2, 0) * inner.work
     steps = sum(each.frames for each in chain.shapes)
-    return Pass(chain, strips, count * (widest.work + steps * _WORK_A_STEP), widest.held + widest.busy)
+    return Pass(
+        chain, strips, work + count * steps * _WORK_A_STEP, max(each.held + each.busy for each in (outer, inner))
+    )

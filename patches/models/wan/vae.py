@@ -19,7 +19,18 @@ from ...vae.coder import Coder, Estimate, UnknownLayerError, channels_last, expe
 from ...vae.context import VaeContext, unchanged
 from ...vae.convolutions import Convolution, NormedConvolution, ResidualBlock
 from ...vae.layer import Chain, Layer, Shape
-from .vae_layers import Attention, Mean, Patchify, Stage, TimeDownsample, TimeUpsample, Unpatchify, Upsample
+from .vae_layers import (
+    Attention,
+    FirstHalf,
+    Patchify,
+    Stage,
+    StageEnd,
+    StageStart,
+    TimeDownsample,
+    TimeUpsample,
+    Unpatchify,
+    Upsample,
+)
 
 NETWORKS = (wan21.WanVAE, wan22.WanVAE)
 _PLAIN = {"padding_mode": "zeros", "groups": 1}
@@ -80,7 +91,13 @@ class WanCoder(Coder):
                 yield from _resampling(part)
             elif kind in (wan22.Up_ResidualBlock, wan22.Down_ResidualBlock):
                 inner = list(self.body(part.upsamples if kind is wan22.Up_ResidualBlock else part.downsamples))
-                yield from inner if part.avg_shortcut is None else [Stage(inner, part.avg_shortcut.factor_t)]
+                if part.avg_shortcut is None:
+                    yield from inner
+                elif kind is wan22.Up_ResidualBlock and part is stages[0]:  # later ones would pay more for the copy
+                    blocks = len(part.upsamples) - 1
+                    yield from (StageStart(inner[:blocks]), StageEnd(inner[blocks:], part.avg_shortcut.factor_t))
+                else:
+                    yield Stage(inner, part.avg_shortcut.factor_t)
             else:
                 yield self._residual(expect(part, wan22.ResidualBlock if self.is_22 else wan21.ResidualBlock))
 
@@ -141,7 +158,7 @@ class WanEncoder(WanCoder):
         super().__init__(network)
         half = expect(self.half, wan22.Encoder3d if self.is_22 else wan21.Encoder3d)
         self.layers = [*[Patchify()] * self.is_22, Convolution(_causal(half.conv1, 3, 3)), *self.body(half.downsamples)]
-        self.layers += [*self.body(half.middle), self.head(), Convolution(_causal(network.conv1, 1, 1)), Mean()]
+        self.layers += [*self.body(half.middle), self.head(), Convolution(_causal(network.conv1, 1, 1)), FirstHalf()]
 
     def stand_in(self, context: VaeContext, remark: Callable[[str], None]) -> Module:
         def encode(x: Tensor, device: Any = None) -> Tensor:

@@ -125,8 +125,8 @@ class Unpatchify(Layer):
         )
 
 
-class Mean(Layer):
-    """Of the encoder's mean and variance."""
+class FirstHalf(Layer):
+    """Of the channels, such as the encoder's mean without its variance."""
 
     def gives(self, shape: Shape) -> Shape:
         return shape._replace(channels=shape.channels // 2)
@@ -138,7 +138,7 @@ class Mean(Layer):
 class Stage(Layer):
     """Wan 2.2's layers of one resolution. Their input is added to their output, repeated or averaged to its size."""
 
-    def __init__(self, layers: Sequence[Layer], time_factor: int) -> None:
+    def __init__(self, layers: Sequence[Layer], time_factor: int = 1) -> None:
         self.layers, self.time_factor = layers, time_factor
 
     def gives(self, shape: Shape) -> Shape:
@@ -155,7 +155,7 @@ class Stage(Layer):
 
     def start(self, context: VaeContext, shape: Shape, rows: range) -> Step:
         given, read = self.gives(shape), self.reads(shape, rows)
-        made, is_up = _even(rows, shape, given), given.height > shape.height
+        made = _even(rows, shape, given)
         steps = Chain(self.layers, shape).steps(context, made)
         own = slice(*(row * shape.height // given.height - read.start for row in (made.start, made.stop)))
 
@@ -163,15 +163,38 @@ class Stage(Layer):
             out = frames
             for each in steps:
                 out = each(out)
-            if is_up:
-                _add_repeated(out.x, frames.summed()[:, own], self.time_factor)
-            else:
-                out.x += _averaged(
-                    frames.summed()[:, own], self.time_factor, shape.height // given.height, given.channels
-                )
+            out = self.joined(out, frames.summed()[:, own])
             return out.part(rows=slice(rows.start - made.start, rows.stop - made.start))
 
         return step
+
+    def joined(self, out: Frames, x: Tensor) -> Frames:
+        if out.x.shape[2] > x.shape[2]:
+            _add_repeated(out.x, x, self.time_factor)
+        else:
+            out.x += _averaged(x, self.time_factor, x.shape[2] // out.x.shape[2], out.x.shape[3])
+        return out
+
+
+class StageStart(Stage):
+    """A stage's blocks. It hands on their input too, as the second half of the channels, for `StageEnd`.
+
+    A pass may end between the two, where the clip takes a quarter of the RAM that it takes after the stage.
+    """
+
+    def gives(self, shape: Shape) -> Shape:
+        return shape._replace(channels=2 * shape.channels)
+
+    def joined(self, out: Frames, x: Tensor) -> Frames:
+        return Frames(torch.cat([out.summed(), x], 3))
+
+
+class StageEnd(Stage):
+    def __init__(self, resampling: Sequence[Layer], time_factor: int) -> None:
+        super().__init__([FirstHalf(), *resampling], time_factor)
+
+    def joined(self, out: Frames, x: Tensor) -> Frames:
+        return super().joined(out, x.chunk(2, 3)[1])
 
 
 def _even(rows: range, shape: Shape, given: Shape) -> range:

@@ -1,6 +1,7 @@
 """Strips and passes give the whole frame's result, in the memory that was planned."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -105,6 +106,9 @@ def test_a_real_clips_plan_fits_its_room_and_half_of_it_too(host, vaes, parts, n
     assert max(each.peak for each in plans[0]) <= room
     assert max(each.peak for each in plans[1]) <= room * 0.55
     assert sum(each.work for each in plans[1]) < 1.4 * sum(each.work for each in plans[0])
+    if method == "decode":
+        waiting = [math.prod(each.chain.shapes[0]) * torch.bfloat16.itemsize for each in plans[1]]
+        assert max(waiting) < 1 << 29, "the clip waits in RAM where it is still small"
 
 
 @every_wan
