@@ -26,6 +26,8 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
         and chunks.fits_beside_keys(span.sublayer.source, row_bytes)
     }
     kv = _empty_kv(sequence, cache, item, whole if sequence.whole is None else {})
+    if whole and (sampler := sequence.context.sampler(source)):  # their Q, K and V are all held now, beside the codes
+        sampler.samples.note_memory(sampler.block)
     # Cached keys are no longer there to attend to exactly.
     exact = None if sequence.sampled_q is None or kv.length else ExactRows(sequence.sampled_q, kv.dim**-0.5)
     bias = None if exact is None else sequence.sampled_bias()
