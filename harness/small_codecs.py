@@ -34,7 +34,7 @@ class VideoVae:
         return torch.einsum("tkhw,ck->cthw", pooled, self.colours)[None]
 
     def decode(self, latent):
-        enlarged = F.interpolate(latent.float(), scale_factor=(1, self.stride, self.stride))
+        enlarged = F.interpolate(latent.float().cpu(), scale_factor=(1, self.stride, self.stride))
         return (enlarged.movedim(1, -1) @ self.colours).sigmoid()
 
 

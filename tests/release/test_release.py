@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from harness import ROOT, models, wrapper
 from harness.compare import relative_error
+from harness.measure import GPU
 from harness.template import Queue, prompt_of
 
 HERE = Path(__file__).parent
@@ -65,6 +66,11 @@ def texts(shown):
     return [text for output in shown for text in output.get("text", ())]
 
 
+def has_int8_weights(count, report):
+    """Only a GPU has a kernel that makes their inputs INT8 too."""
+    return f" {count} {'INT8' if GPU else 'with INT8 weights'}" in report
+
+
 def streams(host, shown):
     (video,) = (file for output in shown for file in output.get("images", ()))
     with av.open(Path(host.nodes.folder_paths.get_output_directory(), video["subfolder"], video["filename"])) as file:
@@ -75,19 +81,19 @@ def test_wan_14b_with_loras(host, run):
     state = models.wan()
     shown = run("Wan 2.2 14B text to video with LoRAs", models.scaled_fp8(state), models.lora(state))
     assert streams(host, shown) == ["video"]
-    assert ["20 with INT8 weights" in text and "20 as a 16-bit" in text for text in texts(shown)] == [True, True]
+    assert [has_int8_weights(20, text) and "20 as a 16-bit" in text for text in texts(shown)] == [True, True]
 
 
 def test_wan_5b(host, run):
     shown = run("Wan 2.2 5B image to video", models.cast(models.wan_5b(), torch.float16))
     assert streams(host, shown) == ["video"]
-    assert "20 with INT8 weights" in texts(shown)[0]
+    assert has_int8_weights(20, texts(shown)[0])
 
 
 def test_h3(host, run):
     shown = run("MiniMax H3 text to video with audio", models.int8_convrot(models.h3()))
     assert streams(host, shown) == ["video", "audio"]
-    assert "8 with INT8 weights" in texts(shown)[0]
+    assert has_int8_weights(8, texts(shown)[0])
 
 
 @pytest.mark.skipif(wrapper.checkout() is None, reason=f"needs {wrapper.VARIABLE}")
@@ -96,7 +102,7 @@ def test_the_wrapper(host, run):
     state = models.wan(wrapper.SMALL_WIDTH, layers=wrapper.SMALL_BLOCKS)
     shown = run("Wan 2.1 14B in WanVideoWrapper", models.scaled_fp8(state), models.lora(state), steps=2)
     assert streams(host, shown) == ["video"]
-    assert "300 with INT8 weights" in texts(shown)[0]
+    assert has_int8_weights(300, texts(shown)[0])
 
 
 def test_converting_saves_under_the_name_that_it_had(host, run):

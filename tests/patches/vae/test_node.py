@@ -23,7 +23,7 @@ def state_of(vae):
 @pytest.mark.parametrize("name", ["wan2.1", "h3"])
 def test_the_loaders_vae_is_never_changed(vaes, name):
     vae = vaes.stock(name)
-    latent, pixels = vaes.latent(vae, 1), vaes.pixels(1)
+    latent, pixels = vaes.latent(vae, 2), vaes.pixels(5)  # so that dynamic VRAM has made its notes on every layer
     before, state = (vae.decode(latent), vae.encode(pixels)), state_of(vae)
     patched = vaes.patched(vae, precision="fast", backend="reference")
     patched.decode(latent), patched.encode(pixels)

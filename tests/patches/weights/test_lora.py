@@ -5,6 +5,7 @@ import torch
 
 from harness import models, weights
 from harness.compare import relative_error
+from harness.measure import GPU
 from harness.wiring import BACKEND
 
 PLACES = ["resident", "classic", pytest.param("dynamic", marks=pytest.mark.gpu)]
@@ -108,6 +109,8 @@ def report(host, model):
 
 @pytest.mark.parametrize("kind", ["lokr", "loha", "difference", "dora", "oft", "bias"])
 def test_other_kinds_of_patch_keep_their_effect_and_the_int8_product(host, thyme, notices, kind):
+    if kind == "oft" and GPU:
+        pytest.skip("ComfyUI's own OFT fails in FP16, so there is nothing to compare with")
     model, patches = thyme.model("wan"), other_kind(thyme.state("wan"), kind)
     patched = thyme.with_lora(thyme.both(model), patches)
     assert effect_error(thyme, "wan", patched, thyme.with_lora(model, patches)) < 0.1
