@@ -118,7 +118,8 @@ def how_it_ran(vae: Vae) -> str:
 def _row(case: Case, name: str, make: Callable[[], Vae], expected: Tensor) -> Figures:
     vae = make()
     if name == "stock-compiled":  # each length of clip is compiled anew, which takes minutes
-        getattr(vae, case.method)(case.given(vae, case.size[2]))
+        for _ in range(2):  # Wan's decoder compiles some more in its second run
+            getattr(vae, case.method)(case.given(vae, case.size[2]))
         return case.cost(vae)
     figures = {"error": relative_error(case.first_frames(vae), expected)}
     figures = case.cost(vae) | figures

@@ -14,20 +14,20 @@ ROWS = {
     "thyme-sparse-fast": "and a fast VAE",
 }
 STAGES = {"encode": "#8250df", "sample": "#1a7f37", "decode": "#bc4c00"}
-LEFT, WIDTH, LINE = 160, 490, 25
+LEFT, WIDTH, HEIGHT = 160, 490, 325
 
 
 def elements(rows: list[dict[str, Any]]) -> Iterator[str]:
     timed = [row for row in rows if row["case"] in CLIPS and "seconds" in row]
     if not timed:
         raise SystemExit("The file has no timed clip.")
-    y = 0
+    y, line = 0, HEIGHT // max(len(timed) + len(CLIPS) + 1, 9)
     for case, title in CLIPS.items():
         own = [row for row in timed if row["case"] == case]
-        y += LINE * bool(own)
+        y += line * bool(own)
         yield from [text(LEFT, y, title, "start")] * bool(own)
         for row in own:
-            x, y, scale = LEFT, y + LINE, WIDTH / max(each["seconds"] for each in own)
+            x, y, scale = LEFT, y + line, WIDTH / max(each["seconds"] for each in own)
             yield text(LEFT - 8, y, ROWS[row["name"]], "end")
             for stage, colour in STAGES.items():
                 width = row[f"{stage}_seconds"] * scale
@@ -35,7 +35,7 @@ def elements(rows: list[dict[str, Any]]) -> Iterator[str]:
                 x += width
             yield text(x + 6, y, f"{row['seconds']:.1f} s", "start")
     for index, (stage, colour) in enumerate(STAGES.items()):
-        yield text(LEFT + 100 * index, y + LINE + 5, f"■ {stage}", "start", colour)
+        yield text(LEFT + 100 * index, y + line + 5, f"■ {stage}", "start", colour)
 
 
 if __name__ == "__main__":
