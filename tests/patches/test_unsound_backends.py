@@ -13,7 +13,7 @@ REASONS = {
     "RaisesAtImport": "raised OSError: DLL load failed",
     "Aborts": "crashed with status",
     "Hangs": "hung for 2 s",
-    "PoisonsTheContext": "(device-side assert|crashed with status)" if GPU else "raised IndexError",
+    "PoisonsTheContext": "device-side assert" if GPU else "raised IndexError",
     "GivesNan": "NaN or Inf",
     "LooksRight": "wrong numbers on ragged views",
     "WritesIntoK": "wrote into its input",
