@@ -71,7 +71,7 @@ struct Walk {
   const u32 queries, first_keys;
   u32 keys;
   float q_scales[2];
-  bool uneven;
+  bool uneven, next_uneven;  // runs of even blocks get a loop of their own, which never branches after the scores
   Cursor<STAGES> at;
 
   DEVICE Walk(Shared& shared, const AttentionArgs& a, u32 warp)
@@ -85,6 +85,7 @@ struct Walk {
     shared.q_scales[threadIdx.x] = {q_scales[0], q_scales[1]};
 #endif
     shared.ring.wait_full(at);
+    next_uneven = scales().uneven();
   }
 
   DEVICE const BlockScales& scales() const { return shared.scales[at.stage]; }
@@ -92,14 +93,14 @@ struct Walk {
 
   // A product of floats starts the sums at BIAS, for less than the 64 additions that a lane would need afterwards.
   template <class AddBiases>
-  DEVICE Scores score(u32 (&words)[64], int keys_left, AddBiases add_biases) {
+  DEVICE Scores score(u32 (&words)[64], int keys_left, AddBiases add_biases, bool known_even) {
     wgmma_begin();
     wgmma_square(words, shared.bias_root);
     UNROLL for (int i = 0; i < HEAD_DIM / 32; ++i)
       wgmma_s8<BLOCK>(words, tile_descriptor<HEAD_DIM>(queries, i), tile_descriptor<HEAD_DIM>(keys, i), true);
     wgmma_commit();
     const float key_scale = scales().key[thread_afresh() % 4];
-    uneven = scales().uneven();
+    uneven = !known_even && scales().uneven();
 #if !FP8
     const float2 own = shared.q_scales[thread_afresh()];
     q_scales[0] = own.x, q_scales[1] = own.y;
@@ -117,7 +118,7 @@ struct Walk {
     const Cursor<STAGES> done = at;
     at.advance();
     keys = at.stage ? keys + sizeof(Stage) / 16 : first_keys;
-    if (!last) shared.ring.wait_full(at);
+    if (!last) shared.ring.wait_full(at), next_uneven = scales().uneven();
     wgmma_wait<0>();
     shared.ring.release(done);
   }
@@ -131,9 +132,10 @@ constexpr int WINDOW = 8;  // blocks; at 16, the accumulator's truncation can sh
 DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   Fp8Softmax<WORKERS> softmax(shared.totals);
   Walk walk(shared, a, warp);
-  const auto take_block = [&](int keys_left, bool first, bool last, auto add_biases) {
+  const auto take_block = [&](int keys_left, bool first, bool last, auto add_biases, bool known_even = false) {
     u32 words[64], p[16];
-    softmax.probabilities(walk.score(words, keys_left, add_biases), first, p, [&](int step, u32 (&some)[4]) {
+    const Scores scores = walk.score(words, keys_left, add_biases, known_even);
+    softmax.probabilities(scores, first, p, [&](int step, u32 (&some)[4]) {
       if (step == 0) pin(softmax.sums);
       pin(some), wgmma_begin();
       wgmma_fp8<HEAD_DIM + 8>(softmax.sums, some, walk.values(step), step || !first);
@@ -149,9 +151,12 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
         softmax.close_window();
   const int whole_blocks = (warp_keys(route) - 1) / BLOCK;
   _Pragma("unroll 1") for (int block = 0; block < whole_blocks;) {
-    take_block(BLOCK, block % WINDOW == 0, false, [](Scores&) {});
+    _Pragma("unroll 1") while (block < whole_blocks && !walk.next_uneven) {
+      take_block(BLOCK, block % WINDOW == 0, false, [](Scores&) {}, true);
+      if (++block % WINDOW == 0) softmax.close_window();
+    }
     // An uneven block's large V can raise the reference so far that later keys' weights would underflow.
-    if (++block % WINDOW == 0 || walk.uneven) softmax.close_window();
+    if (block < whole_blocks) take_block(BLOCK, block++ % WINDOW == 0, false, [](Scores&) {}), softmax.close_window();
   }
   take_block(route.keys() - whole_blocks * BLOCK, whole_blocks % WINDOW == 0, true, [](Scores&) {});
   const float4 all = softmax.close_window();
@@ -164,23 +169,30 @@ DEVICE void attend(Shared& shared, const AttentionArgs& a, u32 warp) {
   IntegerSoftmax<false> softmax;
   Walk walk(shared, a, warp);
   const Route route = {a};
-  const int keys = warp_keys(route);  // summaries have the stops below zero
-  _Pragma("unroll 1") for (int stop = -route.summary_blocks(); stop * BLOCK < keys; ++stop) {
-    const int keys_left = keys - stop * BLOCK;
+  const int keys = warp_keys(route);
+  int stop = -route.summary_blocks();  // summaries have the stops below zero
+  const auto take_block = [&](int keys_left, bool last, bool known_even) {
     u32 words[64], p[16], product[OUT_WORDS];
     const auto add_biases = [&](Scores& scores) {
       if (SPARSE && stop < 0) scores.add_biases(route.biases(stop + route.summary_blocks()));
       add_key_biases(scores, a, stop);
     };
-    softmax.probabilities(walk.score(words, keys_left, add_biases), p, [&](int step, u32 (&some)[4]) {
+    softmax.probabilities(walk.score(words, keys_left, add_biases, known_even), p, [&](int step, u32 (&some)[4]) {
       pin(some), wgmma_begin();
       wgmma_u8_s8<HEAD_DIM>(product, some, walk.values(step), step > 0);
     });
     wgmma_commit();
     softmax.weigh(p, walk.scales().value, !walk.uneven);
-    walk.finish_block(keys_left <= BLOCK);
+    walk.finish_block(last);
     pin(product);
     softmax.accumulate(product);
+  };
+  _Pragma("unroll 1") for (; stop * BLOCK < keys; ++stop) {
+    if constexpr (!SPARSE && !KEY_BIASES)  // those have no registers for a second loop
+      _Pragma("unroll 1") for (; keys - stop * BLOCK > BLOCK && !walk.next_uneven; ++stop)
+        take_block(BLOCK, false, true);
+    const int keys_left = keys - stop * BLOCK;
+    take_block(keys_left, keys_left <= BLOCK, false);
   }
   softmax.store(a, first_query(a) + 16 * warp, shared.uneven);
 }
