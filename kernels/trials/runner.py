@@ -179,7 +179,10 @@ def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> 
 def _error(backend: Backend, check: Check) -> float:
     originals = [x.clone() for x in check.inputs]
     try:
-        found = check.run(backend).float().cpu()
+        found = check.run(backend)
+        # A fault must come up here: in a call that frees a tensor, cudaMallocAsync aborts without naming it.
+        torch.get_device_module(found.device).synchronize()
+        found = found.float().cpu()
         if not all(map(torch.equal, check.inputs, originals)):
             raise KernelError(f"it wrote into its input, on {check.name}")
     finally:
