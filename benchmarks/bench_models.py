@@ -82,6 +82,9 @@ def main() -> int:
     parser.add_argument("--peers", nargs="+", type=Path, default=[], metavar="PATH", help="node packs or node files")
     names = sorted({name for stacks in STACKS.values() for name in stacks})
     parser.add_argument("--stacks", nargs="+", choices=names, help="instead of each case's own choice")
+    parser.add_argument(
+        "--profile", nargs="+", default=[], choices=names, help="a family's stacks to profile too; it slows later cases"
+    )
     parser.add_argument("--templates", type=Path, metavar="FOLDER", help="ComfyUI's official templates, as JSON files")
     parser.add_argument("--rounds", type=int, default=1, help="go through the stacks of a standard case this often")
     parser.add_argument("--steps", type=int, default=standard.STEPS, help="of a standard case; more steady its times")

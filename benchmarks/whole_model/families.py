@@ -21,6 +21,7 @@ from harness.measure import DEVICE, metered
 
 from ..report import Figures
 from .bench import Bench
+from .block_profile import kernels_of_forward
 from .stacks import STACKS, Stack
 from .workloads import FORMS
 
@@ -98,12 +99,16 @@ def compare(bench: Bench, case: Case) -> None:
             state: models.State = architecture.state(torch.bfloat16)
         return architecture.load_deeper(host, form, FORMS[form](state, families.block_linears(state)), repeats)
 
+    def sample(model: Model, steps: int) -> Tensor:
+        inputs = case.inputs(architecture, size)
+        return architecture.sample(host, bench.checkpoints.keep(model), steps=steps, text=text, **inputs)
+
+    def kernels(stack: Stack) -> Figures:
+        return kernels_of_forward(stack.apply(host, checkpoint(stack.checkpoint)), lambda model: sample(model, 2))
+
     def row(name: str, stack: Stack) -> Figures:
         model, forwards = metered(stack.apply(host, checkpoint(stack.checkpoint)))
-        inputs = case.inputs(architecture, size)
-        samples[name] = architecture.sample(
-            host, bench.checkpoints.keep(model), steps=options.steps, text=text, **inputs
-        )
+        samples[name] = sample(model, options.steps)
         figures = bench.cost(name, forwards[1:], 1)
         if name != "stock" and "stock" in samples:
             figures["sample_error"] = error = relative_error(samples[name], samples["stock"])
@@ -113,4 +118,7 @@ def compare(bench: Bench, case: Case) -> None:
         return figures
 
     bench.each_stack(case.setup, list(STACKS[case.setup]), row)
+    for name in options.profile:
+        if "ms" in bench.report.find(bench.report.case, name):
+            bench.add_row(f"{name}-kernels", functools.partial(kernels, STACKS[case.setup][name]))
     bench.checkpoints.release()

@@ -1,6 +1,7 @@
 """What the guard costs in a 20-step run, and what it does with a healthy model and with one block of outliers.
 
-A run of 4 steps has two watched ones.
+A run of 4 steps has two watched ones. The weights are on the card as the run starts. A first step that has to load them
+keeps Python busier, and `loading_extra_ms` is what the guard adds to that one.
 """
 
 import functools
@@ -36,9 +37,9 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
             (node, inputs | {"error_budget": 0} if "Patch" in node else inputs) for node, inputs in stack.nodes
         )
         model, unguarded = stack.apply(bench.host, model), replace(stack, nodes=nodes).apply(bench.host, model)
-        bench.sample(workload, model, 1)  # loads the weights
-        bench.sample(workload, unguarded, 1)
-        first = steps[-1]
+        for each in (model, unguarded, unguarded, model):  # the host loads the weights again for another clone
+            bench.sample(workload, each, 1)
+        _, unguarded_loading, first, loading = steps
         steps.clear()
         bench.sample(workload, model, STEPS)
         # A card slows as it warms, so a watched step is held against the next ones; the first, against another first.
@@ -47,12 +48,14 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
         return {
             "percent_of_run": 100 * sum(extra) / sum(step.ms for step in steps),
             "percent_of_4_steps": 100 * 2 * statistics.mean(extra) / (4 * statistics.median(step.ms for step in steps)),
+            "loading_extra_ms": loading.ms - unguarded_loading.ms,
             "watched_peak_mib": max(steps[at].peak_mib for at in WATCHED_STEPS),
             "other_peak_mib": steps[-1].peak_mib,
             "right": len(moved(model)) == 2 * blocks and not any(moved(model).values()),
             "details": {
                 "steps_ms": [step.ms for step in steps],
                 "unguarded_first_ms": first.ms,
+                "loading_ms": [unguarded_loading.ms, loading.ms],
                 "report": _report(bench, model),
             },
         }
