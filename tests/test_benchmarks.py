@@ -86,6 +86,14 @@ def test_an_adapter_is_timed_against_none(run):
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("host")
+def test_a_familys_profile_lists_the_kernels_of_a_forward(run):
+    rows = run("models", "z-image", "--stacks", "stock", "--profile", "stock", "thyme", "--steps", "2")
+    assert [name for _, name in rows] == ["stock", "stock-kernels"]
+    assert any(kernel["kind"] == "gemm" for kernel in rows["z-image", "stock-kernels"]["details"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("host")
 def test_the_sparse_case_runs_sparse_without_its_guard(run):
     assert run("models", "h3-sparse", "--skip", "*guarded")["h3-sparse", "thyme-sparse"]["from_dense"] > 0
 
