@@ -55,9 +55,9 @@ class BlockForward(Clamped, BlockReplacement):
         else:
             # With reference images, `adaln_input` has a second half for the tokens in these ranges.
             rows = 1 if timestep_zero_index is None else 2
-            table = self.context.host.plain(block.adaLN_modulation(adaln_input)).float()
+            table = self.context.host.plain(block.adaLN_modulation(adaln_input))
             table = table.view(rows, -1, 2, 2, x.shape[2]).permute(3, 2, 1, 0, 4)
-            scales, gates = 1 + table[0], table[1].tanh()
+            scales, gates = 1 + table[0], table[1].tanh()  # rounded as the host's are
             if timestep_zero_index is not None:
                 index = x.new_zeros(x.shape[1], dtype=torch.int32)
                 for start, stop in timestep_zero_index:
