@@ -26,8 +26,8 @@ def attend(sequence: Sequence, cache: KVCache | None, item: int) -> None:
         and chunks.fits_beside_keys(span.sublayer.source, row_bytes)
     }
     kv = _empty_kv(sequence, cache, item, whole if sequence.whole is None else {})
-    if whole and (sampler := sequence.context.sampler(source)):  # their Q, K and V are all held now, beside the codes
-        sampler.samples.note_memory(sampler.block)
+    if whole:  # their Q, K and V are all held now, beside the codes
+        sequence.context.note_memory(source)
     # Cached keys are no longer there to attend to exactly.
     exact = None if sequence.sampled_q is None or kv.length else ExactRows(sequence.sampled_q, kv.dim**-0.5)
     bias = None if exact is None else sequence.sampled_bias()
@@ -88,8 +88,10 @@ def _fill(
     else:
         rows = rows or span.sublayer.read(part)
         k, norm_rope = sequence.projected(span, K, rows, part), span.k_norm_rope.at(part)
-        if exact is not None:  # before V exists, so that the peak stays as it is; the codes come out the same
-            k, norm_rope = sequence.backend.apply_norm_rope(k, norm_rope), NO_NORM_ROPE
+        if exact is not None:  # before a chunk's V exists, so that the peak stays as it is; the codes come out the same
+            finished = sequence.backend.apply_norm_rope(k, norm_rope)
+            sequence.context.note_memory(k)  # a whole segment's V does exist, and then K's two forms are the peak
+            k, norm_rope = finished, NO_NORM_ROPE
         v = sequence.projected(span, V, rows, part)
         del rows  # the guard's attention would add to its codes
     kv.fill(k, v, place.start, norm_rope)

@@ -148,6 +148,10 @@ class BlockContext:
     ) -> Tensor:
         self.host.check_interrupt()
         y = self.host.plain(linear.apply(rows, weight, residual=residual, out=out, backend=self.linear_backend))
-        if sampler := self.sampler(y):  # a pass is at its fullest while a linear's input, codes and output all exist
-            sampler.samples.note_memory(sampler.block)
+        self.note_memory(y)  # a pass is at its fullest while a linear's input, codes and output all exist
         return y
+
+    def note_memory(self, like: Tensor) -> None:
+        """For the report, in a forward that the guard watches."""
+        if sampler := self.sampler(like):
+            sampler.samples.note_memory(sampler.block)
