@@ -15,6 +15,7 @@ from .blocks.chunks import MEMORY_MODES
 from .hosts import trials, wan_wrapper
 from .hosts.comfy import hooks, patcher
 from .models import family_of
+from .models.family import Family
 from .models.transformer import linear_names
 from .settings import ERROR_BUDGET, KEY, SPARSE_BUDGET, Linears, Patcher, Sparse, settings_of
 from .weights.layer_patterns import matching_layers
@@ -62,8 +63,7 @@ def patch_linears(model: Patcher, keep_exact: str, error_budget: float = ERROR_B
     _check_model(model)
     budget = _checked_budget(error_budget)
     network = wan_wrapper.source_of(model).diffusion_model if wan_wrapper.owns(model) else model.model.diffusion_model
-    family = wan_wrapper.FAMILY if wan_wrapper.owns(model) else family_of(network)
-    if not (layers := family.layers(network)):
+    if not (layers := _family(model).layers(network)):
         name = type(model.model.model_config).__name__
         notice(f"Thyme INT8 Linears leaves {name} as it is, as it has no repeated blocks with large linears")
         return _clone_with(model, linears=None)
@@ -94,6 +94,10 @@ def _check_model(model: object) -> None:
         raise TypeError(f"model must be a MODEL or a WANVIDEOMODEL, not a {type(model).__name__}")
 
 
+def _family(model: Patcher) -> Family:
+    return wan_wrapper.FAMILY if wan_wrapper.owns(model) else family_of(model.model.diffusion_model)
+
+
 def _checked_budget(budget: float) -> float:
     if not 0 <= budget <= 1:
         raise ValueError(f"error_budget is a relative error from 0 to 1, such as {ERROR_BUDGET}, not {budget}")
@@ -101,7 +105,9 @@ def _checked_budget(budget: float) -> float:
 
 
 def _clone_with(model: Patcher, **changes: Any) -> Patcher:
-    clone = model.clone()
-    clone.set_attachments(KEY, replace(settings_of(model), **changes))
+    clone, settings = model.clone(), replace(settings_of(model), **changes)
+    if settings.precision and _family(model).why_accurate:
+        settings = replace(settings, precision="accurate")
+    clone.set_attachments(KEY, settings)
     (wan_wrapper.hook if wan_wrapper.owns(model) else hooks.hook)(clone)
     return clone

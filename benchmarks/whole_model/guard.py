@@ -18,7 +18,7 @@ from .stacks import STACKS
 from .workloads import Workload, deep_model
 
 STEPS, WATCHED_STEPS = 20, (0, 7, 14)
-PLANTED_BLOCK = 1
+LOADS, PLANTED_BLOCK = 4, 1
 
 
 def measure(bench: Bench, workload: Workload, blocks: int) -> None:
@@ -37,9 +37,10 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
             (node, inputs | {"error_budget": 0} if "Patch" in node else inputs) for node, inputs in stack.nodes
         )
         model, unguarded = stack.apply(bench.host, model), replace(stack, nodes=nodes).apply(bench.host, model)
-        for each in (model, unguarded, unguarded, model):  # the host loads the weights again for another clone
+        # The host loads the weights again for another clone, and the time of that varies.
+        for each in (model, unguarded, unguarded, *(model, unguarded) * LOADS, model):
             bench.sample(workload, each, 1)
-        _, unguarded_loading, first, loading = steps
+        first, loading, unguarded_loading = steps[2], *([step.ms for step in steps[at::2]] for at in (3, 4))
         steps.clear()
         bench.sample(workload, model, STEPS)
         # A card slows as it warms, so a watched step is held against the next ones; the first, against another first.
@@ -48,14 +49,14 @@ def measure(bench: Bench, workload: Workload, blocks: int) -> None:
         return {
             "percent_of_run": 100 * sum(extra) / sum(step.ms for step in steps),
             "percent_of_4_steps": 100 * 2 * statistics.mean(extra) / (4 * statistics.median(step.ms for step in steps)),
-            "loading_extra_ms": loading.ms - unguarded_loading.ms,
+            "loading_extra_ms": statistics.median(loading) - statistics.median(unguarded_loading),
             "watched_peak_mib": max(steps[at].peak_mib for at in WATCHED_STEPS),
             "other_peak_mib": steps[-1].peak_mib,
             "right": len(moved(model)) == 2 * blocks and not any(moved(model).values()),
             "details": {
                 "steps_ms": [step.ms for step in steps],
                 "unguarded_first_ms": first.ms,
-                "loading_ms": [unguarded_loading.ms, loading.ms],
+                "loading_ms": {"guarded": loading, "unguarded": unguarded_loading},
                 "report": _report(bench, model),
             },
         }

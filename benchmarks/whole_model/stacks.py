@@ -78,7 +78,6 @@ def _family_stacks(sage: tuple[Node, ...], chunks: tuple[Node, ...] = ()) -> dic
         "kj-sage-fp8": Stack("fp8-matmul", sage),
         **({"kj-chunks": Stack("int8", sage + chunks)} if chunks else {}),
         "thyme": Stack("int8", _thyme()),
-        "thyme-accurate": Stack("int8", _thyme(precision="accurate")),
         "thyme-mma": Stack("int8", _thyme(), mma=True),
     }
 

@@ -25,6 +25,7 @@ class Family:
     loop_methods: tuple[str, ...] = ()  # the network's methods that pass the residual from block to block
     block_methods: tuple[str, ...] = ("forward",)  # and those of a block that they call
     head_sizes: tuple[int, ...] = HEAD_DIMS  # that its attention may have in 8 bits
+    why_accurate: str | None = None  # where `fast` attention would be further off than the host's own INT8
 
     def title(self, network: Module) -> str | None:
         """As its users call it."""

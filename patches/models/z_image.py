@@ -77,6 +77,7 @@ class BlockForward(Clamped, BlockReplacement):
 class ZImage(Family):
     network = host.NextDiT
     head_sizes = (128,)
+    why_accurate = "this model normalises attention's output, which magnifies its error"
 
     def title(self, network: Module) -> str | None:
         return "Z-Image" if network.pad_tokens_multiple else None

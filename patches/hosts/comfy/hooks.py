@@ -57,6 +57,8 @@ class ComfySession(Session):
                 notice("the checkpoint chooses its own attention, which stays in place")
             if self.overrides_attention and (replaced := replaced_attention(options)):
                 remark(f"Thyme's attention runs in place of {replaced}")
+            if self.overrides_attention and (cause := self.plan.family.why_accurate):
+                remark(f"attention's precision is always accurate, as {cause}")
             for message in getattr(model, "remarks", ()):
                 remark(message)
             self.adapters.place()

@@ -75,7 +75,9 @@ def test_it_is_fused_in_int8_and_unquantised_it_is_the_hosts(host, thyme, run, m
         assert error < limit
         assert (report["Blocks"], report["Fallbacks"]) == ([f"{blocks} fused"], ["none"])
     masked = case in MASKED and (name, case) != ("LTX2", "padding")  # whose prompt is only in cross-attention
-    assert report["Block attention"] == [f"{blocks} INT8, {'with a mask' if masked else 'fast'}"]
+    precision = "accurate" if name == "Z_IMAGE" else "fast"
+    assert report["Block attention"] == [f"{blocks} INT8, {'with a mask' if masked else precision}"]
+    assert ("precision is always accurate" in str(report)) == (precision == "accurate")
     assert all(line.endswith("moved none") for line in report["Guard"])
 
 
