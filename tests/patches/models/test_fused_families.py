@@ -106,13 +106,14 @@ def test_ltxs_switches_are_honoured(host, thyme, small, report, option):
     assert report(patched)["Blocks"] == ["2 fused"]
 
 
-def test_animate_2s_cached_pose_gives_the_same(host, thyme, small, report):
+def test_animate_2s_cached_pose_gives_the_same(host, thyme, small, report, request):
     architecture, model = small("ANIMATE2")
     from comfy.ldm.wan.model_animate2 import PoseBranchCache
 
     patched, options = thyme.both(model), inputs(architecture, "control") | {"steps": 2}
     expected = architecture.sample(host, patched, **options)
     patched.model_options["transformer_options"]["animate2_cache"] = cache = PoseBranchCache()
+    request.addfinalizer(cache.free)  # as its node does: RAM that is freed while pinned breaks later copies
     assert relative_error(architecture.sample(host, patched, **options), expected) < 1e-3
     assert cache.filled(2)
     assert report(patched)["Blocks"] == ["2 fused"]
