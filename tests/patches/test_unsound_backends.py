@@ -1,6 +1,7 @@
 import importlib
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,7 @@ def test_each_is_rejected_with_its_reason_and_sampling_finishes_right(
 )
 def test_a_broken_sageattention_costs_only_itself(host, thyme, monkeypatch, folder, only_candidates, source, told):
     (folder / "sageattention.py").write_text(source)
+    monkeypatch.delitem(sys.modules, "sageattention", raising=False)  # or the child takes an installed one
     card = host.module("kernels.cards").Card("hip", "a Radeon")  # so that no kernel of ours is compiled
     monkeypatch.setattr(host.module("kernels.dispatch"), "card_of", lambda _: card)
     only_candidates([host.module("kernels.attention.sage").SageHipAttention()])
