@@ -98,6 +98,12 @@ class AttentionBackend(Backend, ABC):
         """Q or K after its norm and RoPE, unquantised."""
         return norm_rope.apply(x)
 
+    def sample_of(self, q: Tensor, k: Tensor, v: Tensor, q_norm_rope: NormRope, k_norm_rope: NormRope) -> Sample:
+        """For a Q and K that still need their norm and RoPE."""
+        queries, keys = sample_positions(q.shape[1]), sample_positions(k.shape[1])
+        normed_k = self.apply_norm_rope(k[:, keys], k_norm_rope.at(keys))
+        return Sample(normed_k, v[:, keys], self.apply_norm_rope(q[:, queries], q_norm_rope.at(queries)))
+
 
 class StreamingBackend(AttentionBackend, ABC):
     streams_tokens = frugal = True
@@ -106,6 +112,20 @@ class StreamingBackend(AttentionBackend, ABC):
         kv = self.allocate(Sample.of(k, v, q), k.shape[1], precision)
         kv.fill(k, v, 0)
         return kv.attend(q, scale)
+
+    def attend_with_norm_rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_norm_rope: NormRope,
+        k_norm_rope: NormRope,
+        scale: float,
+        precision: str,
+    ) -> Tensor:
+        kv = self.allocate(self.sample_of(q, k, v, q_norm_rope, k_norm_rope), k.shape[1], precision)
+        kv.fill(k, v, 0, k_norm_rope)
+        return kv.attend(q, scale, q_norm_rope)
 
     def attend_biased(self, q: Tensor, k: Tensor, v: Tensor, scale: float, ranges: list[BiasedQueries]) -> Tensor:
         k, v = without_hidden(k, v, ranges)

@@ -11,7 +11,7 @@ from ..backend import Call
 from ..jit import Variant
 from ..trials.spec import Check, Size, TrialSpec
 from . import norm_rope_kernel, statistics
-from .backend import ACCURATE, KEY_BIAS, STREAMED, WHOLE, AttentionBackend, Sample, precision_of, sample_positions
+from .backend import ACCURATE, KEY_BIAS, STREAMED, WHOLE, AttentionBackend, Sample, precision_of
 from .exact import ExactAttention
 from .hard_inputs import HARD_INPUTS
 from .masks import KeyBias, key_biases
@@ -168,12 +168,7 @@ class AttentionTrialSpec(TrialSpec):
                     *operands, q_norm_rope, k_norm_rope, self._scale, precision
                 )
             return out
-        queries, keys = sample_positions(q.shape[1]), sample_positions(k.shape[1])
-        normed_q, normed_k = (
-            backend.apply_norm_rope(q[:, queries], q_norm_rope.at(queries)),
-            backend.apply_norm_rope(k[:, keys], k_norm_rope.at(keys)),
-        )
-        kv = backend.allocate(Sample(normed_k, v[:, keys], normed_q), k.shape[1], precision)
+        kv = backend.allocate(backend.sample_of(q, k, v, q_norm_rope, k_norm_rope), k.shape[1], precision)
         for part in _chunks(k):
             kv.fill(k[:, part], v[:, part], part.start, k_norm_rope.at(part))
         # A block hands each chunk on, and joins none. The checks have only one.

@@ -69,6 +69,17 @@ def test_fused_codes_and_scales_are_the_unfused_ones_bit_for_bit(model, dtype, t
     assert all(torch.equal(fused, unfused) for fused, unfused in zip(*results, strict=True))
 
 
+@pytest.mark.parametrize("tokens", [1, 261, 1797])
+def test_whole_attention_with_one_table_for_a_batch_gives_the_unfused_bits(mode, tokens):
+    """As H3's VAE calls it."""
+    q, k, v = torch.stack(mode.qkv(tokens, dim=64, batch=3, dtype=torch.float16), 3).unbind(3)
+    angles = torch.randn(1, tokens, 32, generator=torch.Generator().manual_seed(0)) * 3
+    norm_rope = NormRope(q.new_ones(64), 1e-5, rope_table(angles).to(q))
+    backend, precision = attention.dispatcher.backends[mode.options["backend"]], mode.options["precision"]
+    unfused = backend.attend(*(backend.apply_norm_rope(x, norm_rope) for x in (q, k)), v, 0.125, precision)
+    assert torch.equal(backend.attend_with_norm_rope(q, k, v, norm_rope, norm_rope, 0.125, precision), unfused)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "dim", "query_heads"), [(1, 64, 3), (77, 128, 0), (5000, 128, 6)])
 def test_fused_statistics_match_pytorch(tokens, dim, query_heads):

@@ -13,15 +13,16 @@ from ....kernels import attention, linear
 from ....kernels.attention.norm_rope import NormRope
 from ....kernels.backend import Call
 from ....kernels.linear.operands import GROUP, DenseWeight, Int8Weight, Modulation, Residual, Rows, Weight
-from ....kernels.tensors import ceil_div
 from ....kernels.trials import Trial
+from ...blocks.chunks import fastest_split
 from ...blocks.host import WeightLease
+from ...blocks.waves import of_linear
 from ...settings import Module
 from ...vae.context import VaeContext
 
 HEAD_SIZE = 64
 _PRECISION = "accurate"
-_MLP_ROWS = 8192
+_MLP_ROWS = 9216
 
 
 def linears_of(block: Module) -> list[Module]:
@@ -58,11 +59,11 @@ def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor)
             attended = _attended(
                 context, heads.view(*x.shape[:2], -1, 3, HEAD_SIZE), NormRope(ones, block.attn.norm_q.eps, rope)
             )
-            _add(context, rows, Rows(attended.reshape(rows.shape)), out, block.scale1)
+            _add(context, rows, Rows(attended.nan_to_num_(0.0).reshape(rows.shape)), out, block.scale1)
             del heads, attended
             normed = _normed(lease, block.norm2, up)
-            for part in rows.chunk(ceil_div(len(rows), _MLP_ROWS)):
-                _add(context, part, _widened(context, normed(part), up), down, block.scale2)
+            for part in fastest_split(rows, _MLP_ROWS, (of_linear(block.ff.w1), of_linear(block.ff.w2))):
+                _add(context, rows[part], _widened(context, normed(rows[part]), up), down, block.scale2)
     return x
 
 
@@ -95,12 +96,14 @@ def _add(context: VaeContext, stream: Tensor, rows: Rows, weight: Weight, scale:
 
 
 def _attended(context: VaeContext, heads: Tensor, norm_rope: NormRope) -> Tensor:
-    """In 16 bits too, the norm and RoPE are the INT8 backend's, which fuses them."""
     q, k, v = heads.unbind(3)
-    backend = attention.dispatcher.choose(context.backend, attention.call_of(q.device, q.dtype, HEAD_SIZE, _PRECISION))
-    q, k = (backend.apply_norm_rope(each, norm_rope) for each in (q, k))
-    out = attention.attend(q, k, v, precision=_PRECISION, backend=context.backend if context.fast else "exact")
-    return out.nan_to_num_(0.0)
+    backend = attention.choose_for(q, k, context.backend if context.fast else "exact", _PRECISION)
+    if backend is not attention.EXACT:
+        return backend.attend_with_norm_rope(q, k, v, norm_rope, norm_rope, HEAD_SIZE**-0.5, _PRECISION)
+    # The norm and RoPE are still the INT8 backend's, which does both in one kernel.
+    fusing = attention.dispatcher.choose(context.backend, attention.call_of(q.device, q.dtype, HEAD_SIZE, _PRECISION))
+    q, k = (fusing.apply_norm_rope(each, norm_rope) for each in (q, k))
+    return backend.attend(q, k, v, HEAD_SIZE**-0.5, _PRECISION)
 
 
 def _interleaved(table: Tensor) -> tuple[Tensor, Tensor]:

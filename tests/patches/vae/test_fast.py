@@ -39,6 +39,15 @@ def test_the_steps_hold_for_pieces_that_they_have_not_seen(host, vaes, monkeypat
     assert "In INT8" in vaes.report(vae)
 
 
+def test_h3s_mlp_gives_the_same_in_chunks(host, vaes, monkeypatch):
+    vae = vaes.patched("h3", precision="fast", backend=BACKEND)
+    latent = vaes.latent(vae, 2, 5, 4)
+    whole = vae.decode(latent)
+    monkeypatch.setattr(host.module("patches.models.h3.vae_blocks"), "_MLP_ROWS", 128)
+    assert torch.equal(vae.decode(latent), whole)
+    assert "In INT8" in vaes.report(vae)
+
+
 def test_under_40_db_it_is_accurate_and_says_so(vaes, notices):
     weights = generated.state("wan2.1", small=True)
     weights["decoder.head.2.weight"] *= 12
