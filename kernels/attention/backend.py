@@ -109,9 +109,7 @@ class StreamingBackend(AttentionBackend, ABC):
     streams_tokens = frugal = True
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, precision: str) -> Tensor:
-        kv = self.allocate(Sample.of(k, v, q), k.shape[1], precision)
-        kv.fill(k, v, 0)
-        return kv.attend(q, scale)
+        return self.attend_with_norm_rope(q, k, v, NO_NORM_ROPE, NO_NORM_ROPE, scale, precision)
 
     def attend_with_norm_rope(
         self,
