@@ -288,19 +288,35 @@ def test_after_a_sampler_that_took_no_step_the_text_is_marked_old(ui, small_wan)
     assert ui.texts()[0].startswith("Old result")
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("ending", ["execution_error", "execution_interrupted"])
-def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(ui, small_wan, ending):
-    ui.run()
-    if ending == "execution_error":
-        ui.set_input("ThymeConvRotPatch", "keep_exact", "no_such_layer")
-    else:
-        ui.set_input("KSampler", "seed", next(SEEDS))
-        ui.page.evaluate("""app.api.addEventListener("progress", () => app.api.interrupt(), { once: true })""")
-    ui.run(ending)
+def fail_a_run(ui):
+    ui.set_input("ThymeConvRotPatch", "keep_exact", "no_such_layer")
+    ui.run("execution_error")
     ui.page.keyboard.press("Escape")
-    assert ui.texts()[0].startswith("Old result: the last run failed or was cancelled")
     ui.set_input("ThymeConvRotPatch", "keep_exact", "")
+
+
+def cancel_a_run(ui):
+    """It has so many steps that it cannot end before Cancel arrives. They come by a link, which is not shrunk."""
+    steps = ui.page.evaluate_handle(
+        """() => {
+        const [sampler] = app.graph.findNodesByType("KSampler");
+        const steps = app.graph.add(LiteGraph.createNode("PrimitiveInt"));
+        steps.widgets[0].value = 10000;
+        steps.connect(0, sampler, sampler.findInputSlot("steps"));
+        app.api.addEventListener("progress", () => app.api.interrupt(), { once: true });
+        return steps;
+    }"""
+    )
+    ui.run("execution_interrupted")
+    steps.evaluate("(node) => { app.graph.remove(node) }")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("spoil_a_run", [fail_a_run, cancel_a_run])
+def test_after_a_failed_or_cancelled_run_the_text_is_marked_old_until_the_next(ui, small_wan, spoil_a_run):
+    ui.run()
+    spoil_a_run(ui)
+    assert ui.texts()[0].startswith("Old result: the last run failed or was cancelled")
     ui.set_input("KSampler", "seed", next(SEEDS))
     ui.run()
     assert ui.texts()[0].startswith("No speed-up")
