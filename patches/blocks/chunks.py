@@ -48,7 +48,11 @@ class ChunkPlanner:
 
     def chunks(self, residual: Tensor, row_bytes: int, tilings: tuple[Tiling, ...]) -> list[slice]:
         """For a pass that holds no K and V, and so has their memory too."""
-        workspace = self.beside_keys(residual) + residual.numel() * residual.element_size()
+        beside = self.beside_keys(residual)
+        workspace = beside + residual.numel() * residual.element_size()
+        # An image's block waits for Python, so a second chunk's launches cost more than its memory.
+        if self.memory == "balanced" and residual.shape[0] <= _rows(workspace + beside, row_bytes):
+            workspace += beside
         return fastest_split(residual, _rows(workspace, row_bytes), tilings)
 
     def head_groups(self, residual: Tensor, heads: int, head_bytes: int) -> list[slice]:

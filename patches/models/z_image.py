@@ -50,27 +50,28 @@ class BlockForward(Clamped, BlockReplacement):
     ) -> Tensor:
         """Into a new residual, as the host's loop keeps the first for ControlNets."""
         block, out, index = self.module, x.new_empty(x.shape), None
-        if not block.modulation:
-            scales = gates = x.new_ones(2, 1, 1, 1)
-        else:
+        before, after = (block.attention_norm1, block.ffn_norm1), (block.attention_norm2, block.ffn_norm2)
+        with self.lease(x) as lease:
+            scales, gates = torch.stack([lease.norm(norm)[0] for norm in before + after]).view(2, 2, 1, 1, -1)
+        if block.modulation:
             # With reference images, `adaln_input` has a second half for the tokens in these ranges.
             rows = 1 if timestep_zero_index is None else 2
             table = self.context.host.plain(block.adaLN_modulation(adaln_input))
             table = table.view(rows, -1, 2, 2, x.shape[2]).permute(3, 2, 1, 0, 4)
-            scales, gates = 1 + table[0], table[1].tanh()  # rounded as the host's are
+            # Each step is rounded as the host's is.
+            scales, gates = ((1 + table[0]) * scales).to(x.dtype), (table[1].tanh() * gates).to(x.dtype)
             if timestep_zero_index is not None:
                 index = x.new_zeros(x.shape[1], dtype=torch.int32)
                 for start, stop in timestep_zero_index:
                     index[start:stop] = 1
+        shifts = torch.zeros_like(scales)
 
-        def gated(source: Tensor, half: int, before: Module, after: Module) -> list[Sublayer]:
-            with self.lease(x) as lease:
-                scale, gate = scales[half] * lease.norm(before)[0], gates[half] * lease.norm(after)[0]
-            scale, gate = scale.to(x.dtype), gate.to(x.dtype)
-            return modulated(source, out, ("rms", before.eps), (scale, torch.zeros_like(scale), gate), index, after.eps)
+        def gated(source: Tensor, half: int) -> list[Sublayer]:
+            tables = scales[half], shifts[half], gates[half]
+            return modulated(source, out, ("rms", before[half].eps), tables, index, after[half].eps)
 
-        self.attention.stream(segments_of_batch(gated(x, 0, block.attention_norm1, block.attention_norm2), freqs_cis))
-        self.mlp.stream(gated(out, 1, block.ffn_norm1, block.ffn_norm2))
+        self.attention.stream(segments_of_batch(gated(x, 0), freqs_cis))
+        self.mlp.stream(gated(out, 1))
         return out
 
 

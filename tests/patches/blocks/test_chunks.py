@@ -38,6 +38,20 @@ def test_real_sizes_get_large_chunks_within_the_memory_we_promise(host, tokens, 
     assert peak / MIB < 0.8 * bar  # the rest is for RoPE's table and the latents
 
 
+@pytest.mark.parametrize(("tokens", "width", "row_bytes"), [(4224, 3840, 55040), (6889, 3072, 39936)])
+def test_an_images_mlp_is_one_chunk_unless_memory_comes_first(host, tokens, width, row_bytes):
+    stream, planner = (
+        torch.empty(tokens, width, dtype=torch.float16, device="meta"),
+        host.module("patches.blocks.chunks"),
+    )
+    usual, lowest, full = (
+        len(planner.ChunkPlanner(*room).chunks(stream, row_bytes, (TILING,)))
+        for room in (("balanced", 1 << 36), ("lowest", 1 << 36), ("balanced", 1 << 27))
+    )
+    assert usual == 1
+    assert min(lowest, full) > 2
+
+
 def test_a_full_card_gets_smaller_chunks(host):
     chunks, stream = host.module("patches.blocks.chunks"), torch.empty(32760, 5120, dtype=torch.float16, device="meta")
     roomy, full = (
