@@ -3,6 +3,7 @@
 Most have twelve main blocks, which repeat a few, so that what a forward does once weighs little. Wan's have four.
 
 `ms` is a whole forward here. A sample is right if it is close to stock's, or as close as the host's own INT8 is.
+That favours a stack that rounds where stock does; `--stacks` with `float32`, which is slow, has no such favourite.
 """
 
 import functools
@@ -22,7 +23,7 @@ from harness.measure import DEVICE, metered
 from ..report import Figures
 from .bench import Bench
 from .block_profile import kernels_of_forward
-from .stacks import STACKS, Stack
+from .stacks import FLOAT32, STACKS, Stack
 from .workloads import FORMS
 
 SAMPLE_LIMIT = 0.015
@@ -109,7 +110,11 @@ def compare(bench: Bench, case: Case) -> None:
     def row(name: str, stack: Stack) -> Figures:
         model, forwards = metered(stack.apply(host, checkpoint(stack.checkpoint)))
         samples[name] = sample(model, options.steps)
-        figures = bench.cost(name, forwards[1:], 1)
+        if name == FLOAT32:
+            return {
+                f"error_of_{each}": relative_error(samples[each], samples[name]) for each in samples if each != name
+            }
+        figures = bench.cost(name, forwards[1:], 1) | {"steps": options.steps}
         if name != "stock" and "stock" in samples:
             figures["sample_error"] = error = relative_error(samples[name], samples["stock"])
             if name.startswith("thyme"):
@@ -117,7 +122,7 @@ def compare(bench: Bench, case: Case) -> None:
                 figures["right"] = error <= max(SAMPLE_LIMIT, hosts)
         return figures
 
-    bench.each_stack(case.setup, list(STACKS[case.setup]), row)
+    bench.each_stack(case.setup, [name for name in STACKS[case.setup] if name != FLOAT32], row)
     for name in options.profile:
         if "ms" in bench.report.find(bench.report.case, name):
             bench.add_row(f"{name}-kernels", functools.partial(kernels, STACKS[case.setup][name]))

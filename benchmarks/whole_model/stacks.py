@@ -11,6 +11,7 @@ from harness.host import Host, Model
 from harness.measure import GPU
 
 Node = tuple[str, dict[str, Any]]
+FLOAT32 = "float32"  # a family's stack that is no peer: it comes last, and gives the others' errors against it
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def _family_stacks(sage: tuple[Node, ...], chunks: tuple[Node, ...] = ()) -> dic
         **({"kj-chunks": Stack("int8", sage + chunks)} if chunks else {}),
         "thyme": Stack("int8", _thyme()),
         "thyme-mma": Stack("int8", _thyme(), mma=True),
+        FLOAT32: Stack("bf16", (("ModelComputeDtype", {"dtype": "fp32"}),)),
     }
 
 
