@@ -63,14 +63,18 @@ class Report:
         for self.case in (name for name in chosen if name not in self._finished):
             print(f"\n{self.case}", flush=True)
             with torch.inference_mode():
-                self.attempt("(setup)", cases[self.case])
+                self.prepare("(setup)", cases[self.case])
             self._finished.append(self.case)
             self._save()
         return int(any("failed" in row or row.get("right") is False for row in self.rows))
 
     def attempt(self, name: str, step: Callable[[], T]) -> T | None:
         """The result of one step of a row. None if the row is skipped, has failed before, or fails now."""
-        if _matches(name, self.options.skip) or "failed" in self.find(self.case, name):
+        return None if _matches(name, self.options.skip) else self.prepare(name, step)
+
+    def prepare(self, name: str, step: Callable[[], T]) -> T | None:
+        """The same for a step that rows depend on, which no pattern of --skip may catch."""
+        if "failed" in self.find(self.case, name):
             return None
         try:
             result = step()

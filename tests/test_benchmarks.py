@@ -66,6 +66,11 @@ def test_a_kernel_benchmark_checks_and_measures_our_row(run, name, case):
     assert row["peak_mib"] > 0
 
 
+def test_skipping_all_other_rows_leaves_the_case_running(run):
+    rows = run("quantize", "gelu-2640x14336-bf16", "--skip", "[!t]*")
+    assert [name for _, name in rows] == ["thyme"]
+
+
 def test_the_sweep_finds_no_case_over_its_bound(run):
     assert [row["wrong"] for row in run("sweep").values()] == [0] * 5
 

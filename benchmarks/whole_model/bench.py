@@ -29,7 +29,7 @@ class Bench:
         self.report.environment["vram"] = "dynamic" if comfy.memory_management.aimdo_enabled else "classic"
         print("  ComfyUI {comfyui}, {vram} VRAM".format(**self.report.environment), flush=True)
         for path in (host.path / "comfy_extras" / "nodes_model_advanced.py", *self.report.options.peers):
-            self.report.attempt(path.name, functools.partial(install_peer, host, path))
+            self.report.prepare(path.name, functools.partial(install_peer, host, path))
         return host
 
     @functools.cached_property

@@ -69,7 +69,7 @@ def compare(bench: Bench, name: str, workload: Workload) -> None:
             figures |= ratios | {"right": figures["right"] and (options.tiny or max(ratios.values()) <= 1 + _SAME)}
         return figures | {"details": texts}
 
-    bench.report.attempt("warm-up", lambda: row(False))
+    bench.report.prepare("warm-up", lambda: row(False))
     bench.add_row("thyme", lambda: row(False))
     if "ModelAttentionBackend" in host.nodes.NODE_CLASS_MAPPINGS:
         bench.add_row("thyme-backend-node", lambda: row(True))
