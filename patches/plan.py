@@ -11,6 +11,7 @@ import torch
 from .blocks.context import BlockContext, Config
 from .hosts import parity
 from .hosts.foreign import Inspector, Watch, pack_of
+from .hosts.parts import Parts
 from .models.family import Family
 from .models.replacement import ATTENTION, BLOCK, MLP, CalledMlp, LinearForward, MlpForward, Relay, Replacement
 from .models.transformer import module_names
@@ -114,8 +115,10 @@ def make_plan(network: Module, family: Family, config: Config, only_blocks: bool
         found += [(block_of[layer], each) for each in _linear_forwards(layer, contexts[block_of[layer]])]
     if settings.precision or settings.linears:
         passed = parity.passing_forwards(family, network, config, inspector)
+        parts = Parts(config, inspector) if type(family) is Family and not only_blocks else None
         for name, block in blocks.items():
             forwards = _best_of_each(family.block_forwards(network, block, contexts[name]), passed)
+            forwards += parts.forwards(block, contexts[name]) if parts else []
             found += [(name, forward) for forward in (*_called_mlps(forwards, passed), *forwards)]
             if settings.fuses_blocks and all(forward.level != BLOCK for forward in forwards):
                 notes.append(f"{type(block).__name__} runs {host.name}'s own forward: Thyme does not fuse its kind")

@@ -62,7 +62,8 @@ class AttentionTrialSpec(TrialSpec):
             found += [norm_rope(target, *steps) for target in targets]
             found += [norm_rope(norm_rope_kernel.SAGE, *steps, tokens=tokens) for tokens in _SAGE_GROUPS[arch == 90]]
         audio = norm_rope_kernel.variant(dtype, _AUDIO_HEAD_SIZE, norm_rope_kernel.PLAIN, pairs=32, split_half=True)
-        return found + [audio] * (dim == 128)
+        norm = norm_rope_kernel.variant(dtype, dim, norm_rope_kernel.PLAIN, norm_rope_kernel.EACH_HEAD)
+        return [*found, norm, *[audio] * (dim == 128)]
 
     def checks(self) -> Iterator[Check]:
         ordinary, loud = _BOUNDS[precision_of(self.call)]
@@ -87,6 +88,8 @@ class AttentionTrialSpec(TrialSpec):
         for model, norm_rope in self._norm_ropes(300, 2).items():
             run = partial(self._streamed, q_norm_rope=norm_rope, k_norm_rope=norm_rope)
             yield self._check(f"the norm and RoPE of {model}", run, q, k, v, ordinary, norm_rope)
+        x, norm = q.transpose(1, 2), NormRope(self.noise(self.call.width))
+        yield Check("a norm alone", (x,), methodcaller("apply_norm_rope", x, norm), norm.apply(x).float().cpu(), 0.01)
         yield from self._ltx_checks()
 
     def _ltx_checks(self) -> Iterator[Check]:

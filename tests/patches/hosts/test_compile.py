@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters, graph_break_reasons
 
-from harness import ROOT, models, weights
+from harness import ROOT, families, models, weights
 from harness.compare import relative_error
 
 
@@ -93,6 +93,16 @@ def test_w4a8_and_every_kind_of_adapter_compile_too(host, thyme, graphs, untrace
     expected = thyme.sample(model, size=(64, 64, 5))
     untraced_linears.clear()
     assert relative_error(thyme.sample(compile_node(model, "keep_graph"), size=(64, 64, 5)), expected) < 0.01
+    assert our_breaks() == untraced_linears == []
+
+
+@pytest.mark.exhaustive
+def test_a_model_without_a_family_compiles_with_its_found_parts(host, thyme, graphs, untraced_linears):
+    flux = families.FLUX2.but(depth=1, depth_single_blocks=1)
+    model = thyme.unguarded(flux.load(host, "compiled-flux"))
+    expected = flux.sample(host, model)
+    untraced_linears.clear()
+    assert relative_error(flux.sample(host, compile_node(model, "keep_graph")), expected) < 0.01
     assert our_breaks() == untraced_linears == []
 
 
