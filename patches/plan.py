@@ -11,8 +11,8 @@ import torch
 from .blocks.context import BlockContext, Config
 from .hosts import parity
 from .hosts.foreign import Inspector, Watch, pack_of
-from .hosts.parts import Parts
 from .models.family import Family
+from .models.norms import Norms
 from .models.replacement import ATTENTION, BLOCK, MLP, CalledMlp, LinearForward, MlpForward, Relay, Replacement
 from .models.transformer import module_names
 from .settings import Module, Options
@@ -115,14 +115,15 @@ def make_plan(network: Module, family: Family, config: Config, only_blocks: bool
         found += [(block_of[layer], each) for each in _linear_forwards(layer, contexts[block_of[layer]])]
     if settings.precision or settings.linears:
         passed = parity.passing_forwards(family, network, config, inspector)
-        parts = Parts(config, inspector) if type(family) is Family and not only_blocks else None
         for name, block in blocks.items():
             forwards = _best_of_each(family.block_forwards(network, block, contexts[name]), passed)
-            forwards += parts.forwards(block, contexts[name]) if parts else []
             found += [(name, forward) for forward in (*_called_mlps(forwards, passed), *forwards)]
             if settings.fuses_blocks and all(forward.level != BLOCK for forward in forwards):
                 notes.append(f"{type(block).__name__} runs {host.name}'s own forward: Thyme does not fuse its kind")
         found += [("", forward) for forward in family.outer_forwards(network, BlockContext(config))]
+    if settings.precision and type(family) is Family and not only_blocks:
+        norms = Norms(config, inspector)
+        found += [(name, each) for name, block in blocks.items() for each in norms.forwards(block, contexts[name])]
 
     found = [each for each in found if not only_blocks or each[1].level == BLOCK or each[1].makes_cache]
     choices = [Choice(forward, block, inspector, passed) for block, forward in found]

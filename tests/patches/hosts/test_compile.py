@@ -97,9 +97,10 @@ def test_w4a8_and_every_kind_of_adapter_compile_too(host, thyme, graphs, untrace
 
 
 @pytest.mark.exhaustive
-def test_a_model_without_a_family_compiles_with_its_found_parts(host, thyme, graphs, untraced_linears):
+def test_a_model_without_a_family_compiles_too(host, thyme, graphs, untraced_linears):
     flux = families.FLUX2.but(depth=1, depth_single_blocks=1)
-    model = thyme.unguarded(flux.load(host, "compiled-flux"))
+    dtype = flux.load(host, "flux").model.get_dtype_inference()  # a compiled clone does not cast what it loads
+    model = thyme.unguarded(flux.load(host, "compiled-flux", flux.state(dtype)))
     expected = flux.sample(host, model)
     untraced_linears.clear()
     assert relative_error(flux.sample(host, compile_node(model, "keep_graph")), expected) < 0.01

@@ -27,7 +27,6 @@ FAMILIES = {
 BLOCKS = {
     "fused": "fused",
     "on ComfyUI's forward, with attention and MLP streamed": "streamed",
-    "on ComfyUI's forward, with MLP streamed": "feed-forward streamed",
     "on ComfyUI's forward, with nothing streamed": "ComfyUI's",
 }
 
@@ -111,11 +110,11 @@ def test_a_model_is_right_and_runs_as_its_row_says(thyme, loaded, report, chunk_
     patched = thyme.both(model)
     assert 0 < relative_error(run(patched), run(model)) < 0.025
     found = report(patched)
-    linears, attention = (
-        " and ".join(line.partition(" ")[2] for line in found[title]) for title in ("Block linears", "Block attention")
+    linears, attention, blocks = (
+        " and ".join(line.partition(" ")[2] for line in found[title])
+        for title in ("Block linears", "Block attention", "Blocks")
     )
-    blocks = ", or ".join(BLOCKS[line.partition(" ")[2]] for line in found["Blocks"])
-    assert [linears, attention.removesuffix(", fast"), blocks] == table()[name]
+    assert [linears, attention.removesuffix(", fast"), BLOCKS[blocks]] == table()[name]
 
 
 @pytest.mark.parametrize("speakers", [1, 2])

@@ -1,49 +1,20 @@
-"""The MLPs and RMS norms of a model that has no family are found by what they compute."""
+"""The RMS norms of a model that has no family are found by what they compute."""
 
-import collections
 import dataclasses
-from itertools import product
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from harness.compare import relative_error
 
-WIDTH = 256
-
-
-class Mlp(nn.Module):
-    """Its layers are made in any order, so only what `forward` does tells them apart."""
-
-    def __init__(self, form, order=("a", "b", "down"), hidden=512):
-        super().__init__()
-        self.form = form
-        sizes = {"a": (WIDTH, hidden * (1 + (form == "joined"))), "b": (WIDTH, hidden), "down": (hidden, WIDTH)}
-        for name in order:
-            if name != "b" or form in ("swiglu", "geglu", "clamped", "finite"):
-                self.add_module(name, nn.Linear(*sizes[name]))
-
-    def forward(self, x):
-        a = self.a(x * 2 if self.form == "scaled" else x)
-        if self.form == "joined":
-            wide = F.silu(a.chunk(2, -1)[0]) * a.chunk(2, -1)[1]
-        elif hasattr(self, "b"):
-            wide = (F.gelu if self.form == "geglu" else F.silu)(a) * self.b(x)
-        else:
-            wide = F.gelu(a, approximate="none" if self.form == "erf" else "tanh")
-        wide = wide.clamp(-3e4, 3e4) if self.form == "clamped" else wide
-        y = self.down(wide.nan_to_num() if self.form == "finite" else wide)
-        return x + y if self.form == "residual" else y
-
 
 class Norm(nn.Module):
-    def __init__(self, form):
+    def __init__(self, form, width=256):
         super().__init__()
-        self.form, self.eps, self.gain = form, 1e-5, nn.Parameter(torch.zeros(WIDTH))
+        self.form, self.eps, self.gain = form, 1e-5, nn.Parameter(torch.zeros(width))
 
     def forward(self, x):
         y = x.float() - x.float().mean(-1, keepdim=True) / 2 if self.form == "centred" else x.float()
@@ -67,39 +38,35 @@ def found(host, plan):
     def forwards(*parts, dtype=torch.bfloat16):
         own, inspector = dataclasses.replace(config, dtype=dtype), host.module("patches.hosts.foreign").Inspector
         context = host.module("patches.blocks.context").BlockContext(own)
-        finder = host.module("patches.hosts.parts").Parts(own, inspector(("comfy.", __name__)))
+        finder = host.module("patches.models.norms").Norms(own, inspector(("comfy.", __name__)))
         return finder.forwards(nn.ModuleList(parts), context)
 
     return forwards
 
 
-@pytest.mark.parametrize(("name", "mlps", "norms"), [("FLUX", 4, 12), ("FLUX2", 4, 12), ("KREA2", 2, 8)])
-def test_the_hosts_are_found(plan, name, mlps, norms):
-    kinds = collections.Counter(type(each.replacement).__name__ for each in plan(name).choices if not each.barred)
-    assert (kinds["FoundMlpForward"], kinds["NormForward"]) == (mlps, norms)
+@pytest.mark.parametrize(("name", "norms"), [("FLUX", 12), ("FLUX2", 12), ("KREA2", 8)])
+def test_the_hosts_are_found(plan, name, norms):
+    assert sum(type(each.replacement).__name__ == "NormForward" for each in plan(name).choices) == norms
 
 
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(
-    form=st.sampled_from(["gelu", "swiglu", "joined"]),
-    order=st.permutations(["a", "b", "down"]),
-    hidden=st.sampled_from([256, 512]),
-    dtype=st.sampled_from([torch.float16, torch.bfloat16]),
+    width=st.sampled_from([64, 128, 384]),
+    rows=st.lists(st.integers(0, 37), min_size=1, max_size=3),
+    size=st.sampled_from([1e-3, 1.0, 300.0]),
+    transposed=st.booleans(),
 )
-def test_an_mlps_layers_are_told_apart(found, form, order, hidden, dtype):
-    module = Mlp(form, order, hidden)
-    (forward,) = found(module, dtype=dtype)
-    assert forward.mlp.linears == (module.a, *[getattr(module, "b", None)] * (form == "swiglu"), module.down)
-    assert forward.mlp.activation == ("gelu_tanh" if form == "gelu" else "swiglu")
+def test_any_shape_gives_the_modules_result(found, plan, width, rows, size, transposed):
+    config, generator = plan("FLUX").config, torch.Generator().manual_seed(0)
+    module = Norm("plain", width)
+    module.gain.data = torch.randn(width, generator=generator) / 4
+    (forward,) = found(module.to(config.device), dtype=config.dtype)
+    x = (torch.randn(*rows, width, generator=generator) * size).to(config.device, config.dtype)
+    x = x.transpose(0, -2) if transposed else x
+    with torch.no_grad():
+        torch.testing.assert_close(forward.forward(x), module(x), rtol=0.02, atol=1e-4)
 
 
-@pytest.mark.parametrize("form", ["erf", "geglu", "clamped", "finite", "scaled", "residual"])
-def test_an_mlp_that_differs_stays_the_hosts_beside_one_of_its_class_that_does_not(found, form):
-    plain = Mlp("swiglu")
-    assert [each.module for each in found(Mlp(form), plain, dtype=torch.float16)] == [plain]
-
-
-@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("form", ["centred", "halves", "eps outside", "float32"])
 def test_a_norm_that_differs_stays_the_hosts(found, form):
     plain = Norm("plain")
@@ -127,19 +94,15 @@ def test_the_norms_give_the_hosts_result(host, thyme, small, name):
     assert max(errors) < 0.004
 
 
-@pytest.mark.parametrize(
-    ("part", "where"),
-    [*product(["mlp", "prenorm", "attn.qknorm.qnorm"], ["module", "class"]), ("mlp.up", "module"), ("mlp", "function")],
-)
+@pytest.mark.parametrize("part", ["prenorm", "attn.qknorm.qnorm"])
+@pytest.mark.parametrize("where", ["module", "class"])
 def test_another_packs_patch_keeps_its_effect_and_sees_only_the_models_calls(
     host, thyme, small, monkeypatch, part, where
 ):
     architecture, model = small("KREA2")
     plain, module = architecture.sample(host, model), model.model.diffusion_model.blocks[0].get_submodule(part)
     patched, forward, calls = thyme.both(model), type(module).forward, []
-    if where == "function":
-        monkeypatch.setattr(F, "silu", lambda x, *_, **__: calls.append(x.shape) or x.relu())
-    elif where == "class":
+    if where == "class":
         monkeypatch.setattr(type(module), "forward", lambda self, x: calls.append(x.shape) or -forward(self, x))
     else:
         monkeypatch.setitem(vars(module), "forward", lambda x: calls.append(x.shape) or -forward(module, x))
@@ -147,6 +110,14 @@ def test_another_packs_patch_keeps_its_effect_and_sees_only_the_models_calls(
     calls.clear()
     assert relative_error(architecture.sample(host, patched), expected) < relative_error(plain, expected) / 3
     assert set(calls) == set(seen)
+
+
+def test_with_exact_attention_the_sample_is_stocks(host, thyme, small):
+    architecture, model = small("KREA2")
+    patched = host.module("patches.apply").select_backends(thyme.attention(model), "exact", "exact")
+    choices = host.module("patches.hosts.comfy.host").plan_for(patched).choices
+    assert choices == []
+    assert relative_error(architecture.sample(host, patched), architecture.sample(host, model)) < 1e-4
 
 
 def test_a_patch_on_a_norms_weight_keeps_its_effect(host, thyme, small):
@@ -157,8 +128,3 @@ def test_a_patch_on_a_norms_weight_keeps_its_effect(host, thyme, small):
     plain, expected = (architecture.sample(host, each) for each in (model, adapted))
     found = architecture.sample(host, thyme.attention(adapted))
     assert relative_error(found, expected) < relative_error(plain, expected) / 3
-
-
-def test_an_expert_that_gets_no_tokens_gives_none(found):
-    (forward,) = found(Mlp("swiglu"))
-    assert forward.forward(torch.empty(0, WIDTH)).shape == (0, WIDTH)
