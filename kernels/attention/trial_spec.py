@@ -88,8 +88,7 @@ class AttentionTrialSpec(TrialSpec):
         for model, norm_rope in self._norm_ropes(300, 2).items():
             run = partial(self._streamed, q_norm_rope=norm_rope, k_norm_rope=norm_rope)
             yield self._check(f"the norm and RoPE of {model}", run, q, k, v, ordinary, norm_rope)
-        x, norm = q.transpose(1, 2), NormRope(self.noise(self.call.width))
-        yield Check("a norm alone", (x,), methodcaller("apply_norm_rope", x, norm), norm.apply(x).float().cpu(), 0.01)
+        yield self._norm_rope_check("a norm alone", q.transpose(1, 2), NormRope(self.noise(self.call.width)))
         yield from self._ltx_checks()
 
     def _ltx_checks(self) -> Iterator[Check]:
@@ -97,8 +96,11 @@ class AttentionTrialSpec(TrialSpec):
         if self.call.width == 128:
             x, angles = self.noise(1, 75, 3, _AUDIO_HEAD_SIZE), 3 * self.noise(1, 75, 3, _AUDIO_HEAD_SIZE // 2)
             norm_rope = NormRope(rope=rope_table(angles), split_half=True)
-            run = methodcaller("apply_norm_rope", x, norm_rope)
-            yield Check("the RoPE of LTX-2's audio", (x,), run, norm_rope.apply(x).float().cpu(), 0.01)
+            yield self._norm_rope_check("the RoPE of LTX-2's audio", x, norm_rope)
+
+    @staticmethod
+    def _norm_rope_check(name: str, x: Tensor, norm_rope: NormRope) -> Check:
+        return Check(name, (x,), methodcaller("apply_norm_rope", x, norm_rope), norm_rope.apply(x).float().cpu(), 0.01)
 
     def workload(self, size: Size) -> Callable[[AttentionBackend], object]:
         heads, queries, keys, manner = size

@@ -5,12 +5,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...kernels.linear.operands import Weight
 from ..settings import Module, Options
 
 Norm = tuple[Tensor, Tensor | None]  # weight and bias
+
+
+def eps_of(norm: Module) -> float:
+    """An RMS norm may leave it to PyTorch."""
+    return torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
 
 
 class WeightLease(ExitStack, ABC):

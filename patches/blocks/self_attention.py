@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ...kernels.attention import EXACT
@@ -13,7 +12,7 @@ from ...kernels.linear.operands import Weight
 from ..settings import Module
 from . import by_heads, by_tokens, by_windows, waves
 from .context import BlockContext
-from .host import WeightLease
+from .host import WeightLease, eps_of
 from .kv_cache import KVCache
 from .sequence import QueryRange, Sequence, Span
 from .sublayer import Sublayer, of_item
@@ -125,5 +124,4 @@ class SelfAttention:
         if isinstance(norm, nn.Identity):
             return NO_NORM_ROPE.weight, NO_NORM_ROPE.eps
         weight, _ = lease.norm(norm)
-        eps = torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
-        return weight if len(weight) == self.head_size else weight.view(self.heads, self.head_size), eps
+        return weight if len(weight) == self.head_size else weight.view(self.heads, self.head_size), eps_of(norm)

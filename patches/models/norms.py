@@ -18,6 +18,7 @@ from ...kernels.attention.blocks import HEAD_DIMS
 from ...kernels.attention.norm_rope import NormRope
 from ...kernels.notices import Journal
 from ..blocks.context import BlockContext, Config
+from ..blocks.host import eps_of
 from ..hosts.foreign import Inspector
 from ..settings import Module
 from .replacement import Replacement
@@ -35,7 +36,7 @@ class NormForward(Replacement):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or x.dtype != self.context.config.dtype or not x.numel():
             return self.host(x)
-        weight, eps = self.context.host.plain(_weight(self.host, x)), _eps(self.module)
+        weight, eps = self.context.host.plain(_weight(self.host, x)), eps_of(self.module)
         if x.ndim == 4 and x.shape[2] < _MOST_HEADS and x.shape[3] in HEAD_DIMS:
             return self.backend.apply_norm_rope(x, NormRope(weight, eps))
         return F.rms_norm(x, weight.shape, weight, eps)
@@ -48,14 +49,14 @@ class Norms:
 
     def forwards(self, block: Module, context: BlockContext) -> list[Replacement]:
         """None where attention is exact, as no trial has then checked the kernel."""
-        found = ((part, self._backend(width)) for part in block.modules() if (width := self._width(part)))
+        found = ((part, self._backend(width, context)) for part in block.modules() if (width := self._width(part)))
         return [NormForward(part, context, backend) for part, backend in found if backend is not attention.EXACT]
 
-    def _backend(self, width: int) -> AttentionBackend:
+    def _backend(self, width: int, context: BlockContext) -> AttentionBackend:
         config, head_size = self.config, width if width in HEAD_DIMS else HEAD_DIMS[-1]
-        call = attention.call_of(config.device, config.dtype, head_size, config.settings.precision or "fast")
+        call = attention.call_of(config.device, config.dtype, head_size, context.precision)
         with Journal(quiet=True).open():  # no attention runs by this choice
-            return attention.dispatcher.choose(config.settings.attention_backend, call)
+            return attention.dispatcher.choose(context.attention_backend, call)
 
     def _width(self, module: Module) -> int | None:
         """Of an RMS norm that can gain. PyTorch's own is slow only for rows as short as a head."""
@@ -84,7 +85,7 @@ class Norms:
         if not self.inspector.watch(norm, "forward", [])():  # another pack's code is not run: it may count its calls
             with contextlib.suppress(Exception):  # it needs more than a stand-in has, so it is something else
                 found, weight = norm.forward(x.clone()), _weight(norm.forward, x)
-                expected = F.rms_norm(x, (width,), weight.to(x.dtype), _eps(norm))
+                expected = F.rms_norm(x, (width,), weight.to(x.dtype), eps_of(norm))
                 return found.shape == x.shape and torch.allclose(found, expected, _TOLERANCE, 1e-5)
         return False
 
@@ -92,7 +93,3 @@ class Norms:
 def _weight(norm: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """An RMS norm gives it for a constant row, however it is stored, patched or offloaded."""
     return norm(like.new_full((1, like.shape[-1]), 64.0))[0]
-
-
-def _eps(norm: Module) -> float:
-    return torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
