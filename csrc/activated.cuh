@@ -3,8 +3,6 @@
 #pragma once
 #include "common.cuh"
 
-DEVICE float silu(float x) { return x * fast_reciprocal(1.f + fast_exp2(x * -1.44269504f)); }
-
 // A byte of a pixel of this block's frame.
 DEVICE u8* activated_at(u8* out, i64 pixels, int pixel_bytes, i64 pixel, int byte) {
   return out + blockIdx.y * pixels * pixel_bytes +

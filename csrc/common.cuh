@@ -115,6 +115,9 @@ APPROXIMATE(fast_log2, "lg2")
 APPROXIMATE(fast_reciprocal, "rcp")
 APPROXIMATE(fast_rsqrt, "rsqrt")
 
+DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-1.44269504f * x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+
 // Four floats to four bytes, rounded to nearest even and saturated. From sm86 up, each pair is one instruction.
 #define PACK_BYTES(name, type)                                                                                  \
   DEVICE u32 name(float a, float b, float c, float d) {                                                         \

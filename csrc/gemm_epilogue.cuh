@@ -1,6 +1,9 @@
 // What both INT8 GEMMs share: their arguments, their order of tiles, and their epilogue.
 //   y   = (a @ b.T) * row_scales * column_scales + bias + low_a @ low_b.T,   rounded to 16 bits
 //   out = residual + gate[gate_index] * y
+// or with SWIGLU, where b has twice as many rows as out has columns,
+//   out = silu(y[:, :columns]) * y[:, columns:]
+// With DENSE, a and b are 16-bit and have no scales.
 // The sums become float32 in place, so the 16-bit low-rank product accumulates onto them in the tensor cores.
 #pragma once
 #include "common.cuh"
@@ -36,15 +39,26 @@ DEVICE uint2 tile_position(u32 tile, u32 tile_rows, u32 tile_columns) {
   return {first + within % height, within / height};
 }
 
+constexpr int HALVES = SWIGLU ? 2 : 1;
+static_assert(!SWIGLU || !RESIDUAL, "no layer needs both");
+
+// The row of b for column `at` of a tile whose outputs start at `first`. With SWIGLU, each warp's SPAN columns are
+// gates and then their values, so that one lane has both.
+template <int SPAN>
+DEVICE int weight_row(const GemmArgs& g, int first, u32 at) {
+  constexpr u32 OUTPUTS = SPAN / HALVES;
+  const int output = first + at / SPAN * OUTPUTS + at % OUTPUTS;
+  return min(output, int(g.columns) - 1) + at % SPAN / OUTPUTS * int(g.columns);
+}
+
 // A column's scale and bias, which the kernels stage in shared memory. Nothing waits for the loads until `terms`.
 struct Column {
-  float scale;
+  float scale = 1.f;
   u16 bias = 0;
 
-  DEVICE Column(const GemmArgs& g, int column) {
-    column = min(column, int(g.columns) - 1);
-    scale = __ldg(g.column_scales + column);
-    if (g.bias) bias = __ldg(g.bias + column);
+  DEVICE Column(const GemmArgs& g, int row_of_b) {
+    if (!DENSE) scale = __ldg(g.column_scales + row_of_b);
+    if (g.bias) bias = __ldg(g.bias + row_of_b);
   }
 
   DEVICE float2 terms() const { return {scale, ELEMENT::unpack(bias).x}; }
@@ -59,7 +73,7 @@ struct Addends {
 // It is stored by vectors: 32 columns, of which a lane writes eight.
 template <int TILES>
 struct Epilogue {
-  static constexpr int VECTORS = TILES / 4;
+  static constexpr int VECTORS = TILES / 4 / HALVES;
   const GemmArgs* g;
   int first_row, first_column, gate_rows[2] = {};
   float row_scales[2];
@@ -67,7 +81,7 @@ struct Epilogue {
   DEVICE Epilogue(const GemmArgs& args, int warp_row, int warp_column)
       : g(&args), first_row(warp_row + threadIdx.x % 32 / 4), first_column(warp_column + threadIdx.x % 4 * 8) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      row_scales[r] = __ldg(g->row_scales + row(r));
+      row_scales[r] = DENSE ? 1.f : __ldg(g->row_scales + row(r));
       if (GATE && g->gate_index) gate_rows[r] = __ldg(g->gate_index + row(r));
     }
   }
@@ -86,7 +100,8 @@ struct Epilogue {
     UNROLL for (int tile = 0; tile < TILES; ++tile) {
       const float4 pair = reinterpret_cast<const float4*>(columns)[4 * tile + threadIdx.x % 4];
       UNROLL for (int i = 0; i < 4; ++i) {
-        const float scaled = float(int(sums[4 * tile + i])) * row_scales[i / 2];
+        const u32 sum = sums[4 * tile + i];
+        const float scaled = DENSE ? __uint_as_float(sum) : float(int(sum)) * row_scales[i / 2];
         sums[4 * tile + i] = __float_as_uint(i % 2 ? fmaf(scaled, pair.z, pair.w) : fmaf(scaled, pair.x, pair.y));
       }
     }
@@ -110,10 +125,12 @@ struct Epilogue {
     return addends;
   }
 
-  // `pairs` are the vector's eight.
+  // `pairs` start with the vector's eight.
   DEVICE void store(int vector, const u32* pairs, const Addends& addends) const {
     UNROLL for (int r = 0; r < 2; ++r) {
       u32 words[4] = {pairs[r], pairs[2 + r], pairs[4 + r], pairs[6 + r]};
+      if constexpr (SWIGLU)
+        UNROLL for (int i = 0; i < 4; ++i) words[i] = pair_swiglu(words[i], pairs[TILES + 2 * i + r]);
       uint4 y = quad_transpose(words);
       if constexpr (RESIDUAL) {
         const uint4 x = addends.residual[r], gate = addends.gate[r];
@@ -130,6 +147,11 @@ struct Epilogue {
     Addends addends[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; ++v) addends[v] = load(v);
     UNROLL for (int v = 0; v < VECTORS; ++v) store(v, pairs + 8 * v, addends[v]);
+  }
+
+  static DEVICE u32 pair_swiglu(u32 gates, u32 values) {
+    const float2 gate = ELEMENT::unpack(gates), value = ELEMENT::unpack(values);
+    return ELEMENT::pack(silu(gate.x) * value.x, silu(gate.y) * value.y);
   }
 
   static DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {

@@ -1,4 +1,4 @@
-// The INT8 GEMM for Hopper; gemm_epilogue.cuh has the formula.
+// The GEMM for Hopper, INT8 or 16-bit; gemm_epilogue.cuh has the formula.
 //
 // Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA; two warpgroups
 // multiply 64 rows each, and meanwhile store the tile before. The two blocks of a cluster sit one above the other, and
@@ -20,15 +20,17 @@ struct Shared {
 };
 static_assert(THREADS == 384 && sizeof(Shared) <= SHARED_BYTES, "the launcher's figures");
 
+// The first of the tile's columns that this block fetches.
+DEVICE int own_share() { return blockIdx.x % CLUSTER * (TILE_COLUMNS / CLUSTER); }
+
 DEVICE void feed(Shared& shared, Cursor<STAGES>& at, const TensorMap& a, const TensorMap& b, int depth, int row,
-                 int column) {
-  const int share = blockIdx.x % CLUSTER * (TILE_COLUMNS / CLUSTER);
+                 int row_of_b) {
   _Pragma("unroll 1") for (int byte = 0; byte < depth; byte += DEPTH, at.advance()) {
     shared.ring.wait_empty(at);
     Stage& stage = shared.stages[at.stage];
     const u32 barrier = shared.ring.expect(at, sizeof(Stage));
     copy_box<1>(shared_address(stage.a), a, row, byte, barrier);
-    copy_box<CLUSTER>(shared_address(stage.b + share * DEPTH), b, column + share, byte, barrier);
+    copy_box<CLUSTER>(shared_address(stage.b + own_share() * DEPTH), b, row_of_b, byte, barrier);
   }
 }
 
@@ -56,8 +58,8 @@ struct Outbox {
   }
 };
 
-// A warpgroup's way through the stages of one product.
-template <bool CODES>
+// A warpgroup's way through the stages of one product. The side branch's adds to the sums.
+template <bool SIDE_BRANCH>
 struct Product {
   Shared& shared;
   Cursor<STAGES>& at;
@@ -78,8 +80,8 @@ struct Product {
     wgmma_begin();
     UNROLL for (int step = 0; step < DEPTH / 32; ++step) {
       const u64 a = tile_descriptor<DEPTH>(a_tile, step), b = tile_descriptor<DEPTH>(b_tile, step);
-      if constexpr (CODES) wgmma_s8<TILE_COLUMNS>(sums, a, b, step || byte);
-      else wgmma_16bit<ELEMENT>(sums, a, b, true);
+      if constexpr (SIDE_BRANCH || DENSE) wgmma_16bit<ELEMENT>(sums, a, b, SIDE_BRANCH || step || byte);
+      else wgmma_s8<TILE_COLUMNS>(sums, a, b, step || byte);
     }
     wgmma_commit();
     wgmma_wait<1>();
@@ -109,11 +111,11 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
 
   const u32 warp = warp_index();
   const u32 tile_rows = (u32(g.rows) - 1) / (CLUSTER * TILE_ROWS) + 1,
-            tile_columns = (u32(g.columns) - 1) / TILE_COLUMNS + 1;
+            tile_columns = (u32(g.columns) - 1) / (TILE_COLUMNS / HALVES) + 1;
   const auto for_each_tile = [&](auto work) {
     for (u32 tile = blockIdx.x / CLUSTER; tile < tile_rows * tile_columns; tile += gridDim.x / CLUSTER) {
       const uint2 position = tile_position<BAND_HEIGHT>(tile, tile_rows, tile_columns);
-      work((position.x * CLUSTER + blockIdx.x % CLUSTER) * TILE_ROWS, position.y * TILE_COLUMNS);
+      work((position.x * CLUSTER + blockIdx.x % CLUSTER) * TILE_ROWS, position.y * (TILE_COLUMNS / HALVES));
     }
   };
   Cursor<STAGES> at;
@@ -121,8 +123,9 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == 8 && one_lane()) {
       for_each_tile([&](int row, int column) {
-        feed(shared, at, a, b, g.codes.depth, row, column);
-        if constexpr (LOW_RANK) feed(shared, at, low_a, low_b, g.low_rank.depth, row, column);
+        const int row_of_b = weight_row<TILE_COLUMNS>(g, column, own_share());
+        feed(shared, at, a, b, g.codes.depth, row, row_of_b);
+        if constexpr (LOW_RANK) feed(shared, at, low_a, low_b, g.low_rank.depth, row, row_of_b);
       });
     }
   } else {
@@ -132,14 +135,15 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     Outbox outbox(g);
     for_each_tile([&](int row, int column) {
       u32 sums[128];
-      Product<true> product{shared, at, sums, group, int(g.codes.depth)};
+      Product<false> product{shared, at, sums, group, int(g.codes.depth)};
       UNROLL for (int step = 0; step < Outbox::STEPS; ++step) {
         if (step == 0 || product.has_more()) product.take_stage();
         outbox.send(step);
       }
       // These loads are not needed before the epilogue, so the product hides them.
       const TileEpilogue epilogue(g, row + 16 * warp, column);
-      const Column left(g, column + thread), right(g, column + 128 + thread);
+      const Column left(g, weight_row<TILE_COLUMNS>(g, column, thread)),
+          right(g, weight_row<TILE_COLUMNS>(g, column, 128 + thread));
       // Each warp in its turn: all at once, these requests would hold up the next stages' operands.
       product.take_until(product.depth / 16 * int(7 + warp));
       epilogue.prefetch_residual();
@@ -150,7 +154,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
       product.finish();
       epilogue.dequantize(sums, columns);
       if constexpr (LOW_RANK) {
-        Product<false> side_branch{shared, at, sums, group, int(g.low_rank.depth)};
+        Product<true> side_branch{shared, at, sums, group, int(g.low_rank.depth)};
         side_branch.take_until(side_branch.depth);
         side_branch.finish();
       }

@@ -8,17 +8,19 @@
 constexpr int STEPS = DEPTH / 32, A_BYTES = TILE_ROWS * DEPTH, STAGE_BYTES = A_BYTES + TILE_COLUMNS * DEPTH;
 constexpr int ROWS_A_PASS = THREADS * 16 / DEPTH, BAND_HEIGHT = 16;
 static_assert(THREADS == TILE_ROWS * TILE_COLUMNS / 128 && STEPS % 2 == 0, "a warp takes 64 x 64");
+static_assert(!DENSE, "16-bit layers are cuBLAS's here");
 static_assert(SHARED_BYTES == STAGES * STAGE_BYTES + TILE_COLUMNS * sizeof(float2), "the launcher's figure");
 
-// Copies ROWS rows of a matrix a stage at a time. Rows past its edge repeat the last one, and are never stored.
+// Copies ROWS rows of a matrix a stage at a time. `row_at` repeats the last one past its edge; those are never stored.
 template <int ROWS>
 struct Feeder {
   const u8* origin;
   u32 offsets[ROWS / ROWS_A_PASS];
 
-  DEVICE Feeder(const u8* matrix, i64 stride, int first_row, int rows) : origin(matrix + first_row * stride) {
+  template <class RowAt>
+  DEVICE Feeder(const u8* matrix, i64 stride, int first_row, RowAt row_at) : origin(matrix + first_row * stride) {
     UNROLL for (int pass = 0; pass < ROWS / ROWS_A_PASS; ++pass) {
-      const int row = min(pass * ROWS_A_PASS + int(threadIdx.x * 16 / DEPTH), rows - 1 - first_row);
+      const int row = row_at(pass * ROWS_A_PASS + int(threadIdx.x * 16 / DEPTH)) - first_row;
       offsets[pass] = row * u32(stride) + threadIdx.x * 16 % DEPTH;
     }
   }
@@ -32,8 +34,10 @@ struct Feeder {
 
 template <bool CODES>
 DEVICE void multiply(const GemmArgs& g, const Operands& operands, u32 ring, int2 tile, int2 warp, u32 (&sums)[4][32]) {
-  const Feeder<TILE_ROWS> a_feeder(operands.a, operands.a_stride, tile.x, g.rows);
-  const Feeder<TILE_COLUMNS> b_feeder(operands.b, operands.b_stride, tile.y, g.columns);
+  const Feeder<TILE_ROWS> a_feeder(operands.a, operands.a_stride, tile.x,
+                                   [&](int at) { return min(tile.x + at, int(g.rows) - 1); });
+  const Feeder<TILE_COLUMNS> b_feeder(operands.b, operands.b_stride, tile.y,
+                                      [&](int at) { return weight_row<64>(g, tile.y, at); });
   const int depth = operands.depth;
   const auto fetch = [&](u32 stage, int byte) {
     if (byte < depth) a_feeder.copy(ring + stage, byte), b_feeder.copy(ring + stage + A_BYTES, byte);
@@ -79,15 +83,16 @@ DEVICE void multiply(const GemmArgs& g, const Operands& operands, u32 ring, int2
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_mma(const GemmArgs g) {
   extern __shared__ __align__(1024) u8 memory[];
   const uint2 position = tile_position<BAND_HEIGHT>(blockIdx.x, (u32(g.rows) - 1) / TILE_ROWS + 1,
-                                                    (u32(g.columns) - 1) / TILE_COLUMNS + 1);
-  const int2 tile = {int(position.x * TILE_ROWS), int(position.y * TILE_COLUMNS)};
+                                                    (u32(g.columns) - 1) / (TILE_COLUMNS / HALVES) + 1);
+  const int2 tile = {int(position.x * TILE_ROWS), int(position.y * (TILE_COLUMNS / HALVES))};
   const int2 warp = {int(threadIdx.x / 32 % (TILE_ROWS / 64) * 64), int(threadIdx.x / 32 / (TILE_ROWS / 64) * 64)};
   float2* columns = reinterpret_cast<float2*>(memory + STAGES * STAGE_BYTES);
-  for (int i = threadIdx.x; i < TILE_COLUMNS; i += THREADS) columns[i] = Column(g, tile.y + i).terms();
+  for (int i = threadIdx.x; i < TILE_COLUMNS; i += THREADS)
+    columns[i] = Column(g, weight_row<64>(g, tile.y, i)).terms();
 
   u32 sums[4][32] = {};
   multiply<true>(g, g.codes, shared_address(memory), tile, warp, sums);
-  const auto epilogue = [&](int i) { return Epilogue<8>(g, tile.x + warp.x + 16 * i, tile.y + warp.y); };
+  const auto epilogue = [&](int i) { return Epilogue<8>(g, tile.x + warp.x + 16 * i, tile.y + warp.y / HALVES); };
   UNROLL for (int i = 0; i < 4; ++i) epilogue(i).prefetch_residual();
   UNROLL for (int i = 0; i < 4; ++i) epilogue(i).dequantize(sums[i], columns + warp.y);
   if constexpr (LOW_RANK) {

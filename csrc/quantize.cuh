@@ -1,15 +1,16 @@
 // The ConvRot row quantiser: codes = round(rotate(f(x)) / scale), with scale = max|rotate(f(x))| / 127 for each row.
-// f is nothing, GELU, SwiGLU, or a norm with modulation; rotate is a Hadamard matrix on each 256 channels.
+// f is nothing, GELU, SwiGLU, a norm with modulation, or a gate on each head; rotate is a Hadamard matrix on each 256
+// channels.
 //
 // A block takes a row, and keeps it in registers until its scale is known, so memory is read once. Half a warp takes
 // a group, 16 channels a lane: two radix-4 stages, a 16 x 16 transpose, and two more.
 // Plain and with GELU, every sum and rounding is PyTorch's or comfy-kitchen's, so the codes match their unfused steps
-// bit for bit. SwiGLU and the norms stay in float32 and round once, which is closer to the exact result.
+// bit for bit. The others stay in float32 and round once, which is closer to the exact result.
 #pragma once
 #include "common.cuh"
 
 enum Activation { NO_ACTIVATION, GELU_TANH, SWIGLU };
-enum Norm { NO_NORM, LAYER_NORM, RMS_NORM };
+enum Modulation { NO_MODULATION, LAYER_NORM, RMS_NORM, HEAD_GATES };
 
 struct QuantizeArgs {
   const u16* x;
@@ -17,11 +18,12 @@ struct QuantizeArgs {
   i8* codes;
   float* scales;
   i64 width;
-  const u16* scale_table;
+  const u16* scale_table;  // for HEAD_GATES: their logits, [rows, heads]
   const u16* shift_table;
   i64 table_stride;
   const int* table_index;
   double eps;
+  i64 head_size;  // a multiple of 16
 };
 
 constexpr float ERROR_GAIN = 96;  // with its roundings to 16 bits, a code can be more than one step off
@@ -55,8 +57,6 @@ DEVICE float gelu_tanh(float x) {
   const float cube = x * x * x;
   return 0.5f * x * (1.f + tanhf(0.7978845608028654f * fmaf(0.044715f, cube, x)));
 }
-
-DEVICE float silu(float x) { return x * fast_reciprocal(1.f + fast_exp2(-1.4426950408889634f * x)); }
 
 template <class E, int ACTIVATION>
 DEVICE void activate8(uint4 input, uint4 up, float* v) {
@@ -122,6 +122,15 @@ DEVICE void modulate(const QuantizeArgs& a, const int (&columns)[ROUNDS], float 
   }
 }
 
+template <class E, int ROUNDS>
+DEVICE void gate_heads(const QuantizeArgs& a, const int (&columns)[ROUNDS], float (&v)[ROUNDS][16]) {
+  UNROLL for (int r = 0; r < ROUNDS; ++r) {
+    const u16 logit = __ldg(a.scale_table + blockIdx.x * a.table_stride + u32(max(columns[r], 0)) / u32(a.head_size));
+    const float gate = 2.f * sigmoid(E::unpack(logit).x);
+    UNROLL for (int i = 0; i < 16; ++i) v[r][i] *= gate;
+  }
+}
+
 // Rounds what rotate_group left, and writes the block's row of `a.codes`.
 template <class Args, int ROUNDS, class Divide>
 DEVICE void store_codes(const Args& a, const int (&columns)[ROUNDS], const float (&v)[ROUNDS][16], const Divide& divide,
@@ -145,7 +154,7 @@ DEVICE void store_codes(const Args& a, const int (&columns)[ROUNDS], const float
 
 // Launched with a block a row, of enough whole warps that ROUNDS * 16 channels a thread cover the width.
 // With a second row of blocks, the codes follow those of their own rounding errors, which the guard multiplies too.
-template <class E, int ACTIVATION, int NORM, int ROUNDS>
+template <class E, int ACTIVATION, int MODULATION, int ROUNDS>
 DEVICE void quantize_row(const QuantizeArgs& a) {
   extern __shared__ __align__(16) float all_scratch[];
   __shared__ float peaks[32];
@@ -167,7 +176,8 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
   float v[ROUNDS][16];
   UNROLL for (int r = 0; r < ROUNDS; ++r)
     UNROLL for (int i = 0; i < 2; ++i) activate8<E, ACTIVATION>(inputs[r][i], ups[r][i], v[r] + 8 * i);
-  if constexpr (NORM != NO_NORM) modulate<E, NORM>(a, columns, v);
+  if constexpr (MODULATION == HEAD_GATES) gate_heads<E>(a, columns, v);
+  else if constexpr (MODULATION != NO_MODULATION) modulate<E, MODULATION>(a, columns, v);
 
   // The stages' four halvings are exact, so they wait until the end.
   float peak = 0;
@@ -180,7 +190,7 @@ DEVICE void quantize_row(const QuantizeArgs& a) {
   const bool for_errors = blockIdx.y + 1 < gridDim.y;
   if (threadIdx.x == 0) a.scales[blockIdx.y * gridDim.x + blockIdx.x] = for_errors ? scale / ERROR_GAIN : scale;
 
-  const Divider<E, ACTIVATION != SWIGLU && NORM == NO_NORM> divide(scale, peak);
+  const Divider<E, ACTIVATION != SWIGLU && MODULATION == NO_MODULATION> divide(scale, peak);
   const struct {
     i8* codes;
     i64 width;

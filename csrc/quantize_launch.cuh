@@ -6,7 +6,7 @@
 
 template <class E, int ACTIVATION>
 __global__ void __launch_bounds__(THREADS) quantize_kernel(const QuantizeArgs a) {
-  quantize_row<E, ACTIVATION, NO_NORM, ROW_ROUNDS>(a);
+  quantize_row<E, ACTIVATION, NO_MODULATION, ROW_ROUNDS>(a);
 }
 
 // Null, or what went wrong.

@@ -28,9 +28,15 @@ _BOX_ROWS = 128
 
 @functools.cache
 def variant(
-    tile: str, dtype: torch.dtype, low_rank: bool = False, residual: bool = False, gate: bool = False
+    tile: str,
+    dtype: torch.dtype,
+    low_rank: bool = False,
+    residual: bool = False,
+    gate: bool = False,
+    swiglu: bool = False,
+    dense: bool = False,
 ) -> Variant:
-    epilogue = {"low_rank": low_rank, "residual": residual, "gate": gate}
+    epilogue = {"low_rank": low_rank, "residual": residual, "gate": gate, "swiglu": swiglu, "dense": dense}
     if tile == HOPPER:
         return Variant.of("gemm_hopper", dtype, 384, 201 * 1024, **epilogue)
     rows, columns, depth, stages = MMA_TILES[tile]
@@ -42,9 +48,9 @@ def variant(
 def gemm(
     tile: str,
     codes: Tensor,
-    row_scales: Tensor,
+    row_scales: Tensor | None,
     weight_codes: Tensor,
-    column_scales: Tensor,
+    column_scales: Tensor | None,
     bias: Tensor | None,
     low_a: Tensor | None,
     low_b: Tensor | None,
@@ -53,7 +59,7 @@ def gemm(
     gate_index: Tensor | None,
     out: Tensor,
 ) -> None:
-    """The formula of csrc/gemm_epilogue.cuh."""
+    """The formula of csrc/gemm_epilogue.cuh: DENSE if there are no scales, and SWIGLU if `out` is half as wide."""
     rows, columns = out.shape
     if rows == 0 or columns == 0:
         return
@@ -63,7 +69,9 @@ def gemm(
     vectors = (None if vector is None else vector.contiguous() for vector in (row_scales, column_scales, bias))
     fields: list[Field] = [*_operands(a, b), *_operands(low_a, low_b), rows, columns, *vectors, *_strided(residual)]
     fields += [*_strided(gate), None if gate_index is None else gate_index.contiguous(), *_strided(target)]
-    kernel = variant(tile, out.dtype, low_a is not None, residual is not None, gate is not None)
+    halves = len(weight_codes) // columns
+    given = (each is not None for each in (low_a, residual, gate))
+    kernel, columns = variant(tile, out.dtype, *given, halves == 2, row_scales is None), halves * columns
     if tile == HOPPER:
         maps = [TensorMap(matrix, _BOX_ROWS) for matrix in (a, b, low_a, low_b) if matrix is not None]
         tiles = ceil_div(rows, _CLUSTER_TILE) * ceil_div(columns, _CLUSTER_TILE)

@@ -34,10 +34,23 @@ class Modulation:
         return torch.addcmul(table_rows(self.shift, self.index), normed, table_rows(self.scale, self.index)).to(x.dtype)
 
 
+@dataclass(frozen=True)
+class HeadGates:
+    """Scales each head of [rows, heads * head size] by a gate from 0 to 2."""
+
+    logits: Tensor  # [rows, heads], in x's dtype
+
+    def apply(self, x: Tensor) -> Tensor:
+        gates = 2 * self.logits.to(x.dtype).sigmoid()
+        return (x.unflatten(1, (gates.shape[1], -1)) * gates[..., None]).flatten(1)
+
+
 class Rows:
     """A linear's input, and what happens to it on the way in. Linears that share one quantise it once."""
 
-    def __init__(self, x: Tensor, activation: str | None = None, modulation: Modulation | None = None) -> None:
+    def __init__(
+        self, x: Tensor, activation: str | None = None, modulation: Modulation | HeadGates | None = None
+    ) -> None:
         self.x = x  # [rows, width], or [rows, gate | up] for "swiglu"
         self.activation = activation
         self.modulation = modulation  # never together with an activation

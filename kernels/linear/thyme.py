@@ -7,7 +7,7 @@ from ..cards import Card
 from ..jit import compiler_fault, load
 from . import gemm, quantize
 from .backend import CODES, LinearBackend
-from .operands import Int8Weight, Quantized, Residual, Rows
+from .operands import DenseWeight, Int8Weight, Quantized, Residual, Rows
 
 
 class ThymeLinear(LinearBackend):
@@ -36,6 +36,18 @@ class ThymeLinear(LinearBackend):
         gemm.gemm(self.name, *product, weight.bias, down, up, stream, gate, index, out)
         return out
 
+    def swiglu(self, rows: Rows, weight: Int8Weight | DenseWeight) -> Rows:
+        if isinstance(weight, DenseWeight):
+            return super().swiglu(rows, weight)
+        return self._swiglu(rows, *self.quantize_once(rows), weight.codes, weight.scales, weight.bias)
+
+    def _swiglu(
+        self, rows: Rows, a: Tensor, a_scales: Tensor | None, b: Tensor, b_scales: Tensor | None, bias: Tensor | None
+    ) -> Rows:
+        out = rows.x.new_empty(len(a), len(b) // 2)
+        gemm.gemm(self.name, a, a_scales, b, b_scales, bias, None, None, None, None, None, out)
+        return Rows(out)
+
     def error_and_product(self, rows: Rows, weight: Int8Weight) -> Tensor:
         """In two launches: the guard's few rows are bound by Python."""
         both, count = quantize.quantize(rows, with_errors=True), rows.x.shape[0]
@@ -45,4 +57,18 @@ class ThymeLinear(LinearBackend):
         return out.view(2, count, -1)
 
 
-THYME_BACKENDS = tuple(map(ThymeLinear, (gemm.HOPPER, *gemm.MMA_TILES)))
+class HopperLinear(ThymeLinear):
+    """It fuses 16-bit layers too. Other cards keep cuBLAS, which a GeForce's owner may have told to add in FP16."""
+
+    def add_dense(self, rows: Rows, weight: DenseWeight, residual: Residual) -> Tensor:
+        product, stream = (rows.dense_once(), None, weight.weight, None, weight.bias), residual.stream
+        gemm.gemm(self.name, *product, None, None, stream, residual.gate, residual.index, stream)
+        return stream
+
+    def swiglu(self, rows: Rows, weight: Int8Weight | DenseWeight) -> Rows:
+        if isinstance(weight, Int8Weight):
+            return super().swiglu(rows, weight)
+        return self._swiglu(rows, rows.dense_once(), None, weight.weight, None, weight.bias)
+
+
+THYME_BACKENDS = (HopperLinear(gemm.HOPPER), *map(ThymeLinear, gemm.MMA_TILES))

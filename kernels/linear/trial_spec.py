@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import cycle, product
+from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from ..jit import Variant
 from ..trials.spec import Check, Size, TrialSpec
 from . import gemm, quantize
 from .backend import LinearBackend
-from .operands import GROUP, RANK_STEP, Int8Weight, LowRank, Modulation, Residual, Rows, finish
+from .operands import GROUP, RANK_STEP, DenseWeight, HeadGates, Int8Weight, LowRank, Modulation, Residual, Rows, finish
 from .reference import ReferenceLinear
 from .rotation import rotate
 
@@ -21,7 +22,14 @@ LADDER = ((512, 2048, 8192), (512, 2048, 8192))
 CHUNK_ROWS = 4096
 
 _BOUND = 0.025  # a right kernel gives about 0.01
-_QUANTIZER_INPUTS = ((None, None), ("gelu_tanh", None), ("swiglu", None), (None, "layer"), (None, "rms"))
+_QUANTIZER_INPUTS = (
+    (None, None),
+    ("gelu_tanh", None),
+    ("swiglu", None),
+    (None, "layer"),
+    (None, "rms"),
+    (None, "head_gates"),
+)
 _EPILOGUES = tuple(
     (low_rank, *added) for low_rank, added in product((False, True), ((False, False), (True, False), (True, True)))
 )
@@ -36,11 +44,16 @@ class LinearTrialSpec(TrialSpec):
     def variants(self, arch: int) -> list[Variant]:
         tiles = [gemm.HOPPER] * (arch == 90) + [*gemm.MMA_TILES]
         found = [gemm.variant(tile, self.call.dtype, *epilogue) for tile, epilogue in product(tiles, _EPILOGUES)]
+        found += [gemm.variant(tile, self.call.dtype, swiglu=True) for tile in tiles]
+        if arch == 90:
+            dense = partial(gemm.variant, gemm.HOPPER, self.call.dtype, dense=True)
+            found += [dense(swiglu=True), dense(residual=True, gate=True)]
         return found + [quantize.variant(self.call.dtype, *inputs) for inputs in _QUANTIZER_INPUTS]
 
     def checks(self) -> Iterator[Check]:
-        for (activation, norm), epilogue in zip(cycle(_QUANTIZER_INPUTS), _EPILOGUES):
-            yield self._check(activation, norm, *epilogue)
+        for inputs, epilogue in zip(_QUANTIZER_INPUTS, _EPILOGUES, strict=True):
+            yield self._check(*inputs, *epilogue)
+        yield from self._mlp_checks()
 
     def workload(self, size: Size) -> Callable[[LinearBackend], object]:
         width, outputs = size
@@ -48,12 +61,16 @@ class LinearTrialSpec(TrialSpec):
         weight = Int8Weight(codes, x.new_full((outputs, 1), 1e-3, dtype=torch.float32), self.bulk(outputs))
         return lambda backend: backend.multiply(Rows(x), weight, None, None)
 
-    def _check(self, activation: str | None, norm: str | None, low_rank: bool, residual: bool, gate: bool) -> Check:
+    def _check(self, activation: str | None, kind: str | None, low_rank: bool, residual: bool, gate: bool) -> Check:
         x = self.noise(_ROWS, 2 * _WIDTH + 8)[:, : _WIDTH * (2 if activation == "swiglu" else 1)]
         x[:, 5] *= 10
         x[7] = 0
         index = torch.arange(_ROWS, device=x.device, dtype=torch.int32) % 3
-        modulation = norm and Modulation(norm, 1e-6, 1 + self.noise(3, _WIDTH) / 4, self.noise(3, _WIDTH) / 4, index)
+        modulation: Modulation | HeadGates | None = None
+        if kind == "head_gates":
+            modulation = HeadGates(self.noise(_ROWS, _WIDTH // 64))
+        elif kind:
+            modulation = Modulation(kind, 1e-6, 1 + self.noise(3, _WIDTH) / 4, self.noise(3, _WIDTH) / 4, index)
         weight = replace(self._weight(_OUTPUTS), bias=self.noise(_OUTPUTS) / 4)
         if low_rank:
             weight = replace(weight, low_rank=LowRank(self._weight(RANK_STEP), self.noise(_OUTPUTS, RANK_STEP) / 8))
@@ -63,15 +80,32 @@ class LinearTrialSpec(TrialSpec):
         )
 
         def run(backend: LinearBackend) -> Tensor:
-            return backend.multiply(Rows(x, activation, modulation or None), weight, added, None)
+            return backend.multiply(Rows(x, activation, modulation), weight, added, None)
 
-        expected = finish(_in_float32(Rows(x.float(), activation, modulation or None).dense(), weight), added, None)
+        expected = finish(_in_float32(Rows(x.float(), activation, modulation).dense(), weight), added, None)
         name = (
-            f"a layer with {activation or norm or 'plain'} rows"
+            f"a layer with {activation or kind or 'plain'} rows"
             + " and a LoRA" * low_rank
             + " and a residual" * residual
         )
         return Check(name, (x, weight.codes, stream), run, expected.cpu(), _BOUND)
+
+    def _mlp_checks(self) -> Iterator[Check]:
+        x, up = self.noise(_ROWS, _WIDTH), replace(self._weight(2 * _OUTPUTS), bias=self.noise(2 * _OUTPUTS) / 4)
+        dense, y = DenseWeight(rotate(up.codes * up.scales).to(x.dtype), up.bias), _in_float32(x.float(), up)
+        stream, gate, widened = self.noise(*y.shape), self.noise(1, y.shape[1]), Rows(y, "swiglu").dense()
+        runs: dict[str, tuple[Callable[[LinearBackend], Tensor], Tensor]] = {
+            "a layer that ends in SwiGLU": (lambda backend: backend.swiglu(Rows(x), up).dense(), widened),
+            "a 16-bit layer that ends in SwiGLU": (lambda backend: backend.swiglu(Rows(x), dense).dense(), widened),
+            "a 16-bit layer and a residual": (
+                lambda backend: backend.add_dense(Rows(x), dense, Residual(stream.clone(), gate)),
+                stream + gate * y,
+            ),
+        }
+        return (
+            Check(name, (x, up.codes, dense.weight), run, expected.cpu(), _BOUND)
+            for name, (run, expected) in runs.items()
+        )
 
     def _weight(self, outputs: int) -> Int8Weight:
         return Int8Weight(*ReferenceLinear().quantize(Rows(self.noise(outputs, _WIDTH).float() * _WIDTH**-0.5)))

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from ...kernels.attention import EXACT
 from ...kernels.attention.norm_rope import NormRope
 from ...kernels.attention.peer import normed
-from ...kernels.linear.operands import Rows, Weight
+from ...kernels.linear.operands import HeadGates, Rows, Weight
 from ..settings import Module
 from . import waves
 from .chunks import CROSS_ROWS, fastest_split
 from .context import BlockContext
 from .host import WeightLease
 from .layout import Layout
-from .sublayer import Sublayer, gate_heads, of_item
+from .sublayer import Sublayer, of_item
 
 Memory = tuple[Tensor, Tensor]  # K and V, each [batch, tokens, width]. Each has its own softmax, and the results add
 Source = tuple[Module, Module, Module]  # k, v and K's norm, which turn a prompt or an image into a memory
@@ -39,6 +39,7 @@ class Rope(NamedTuple):
 class CrossAttention:
     def __init__(
         self,
+        module: Module,
         q: Module,
         q_norm: Module,
         sources: list[Source],
@@ -47,10 +48,19 @@ class CrossAttention:
         context: BlockContext,
         gates: Module | None = None,
     ) -> None:
-        layer = context.host.layer
+        self.lease, layer = context.host.lessor(module), context.host.layer
         self.q, self.q_norm, self.output, self.heads, self.context = layer(q), q_norm, layer(output), heads, context
         self.sources, self.gates = [(layer(k), layer(v), norm) for k, v, norm in sources], gates and layer(gates)
         self.width, self.tilings = q.out_features, (waves.of_linear(q), waves.of_linear(output))
+
+    def to_prompt(self, sublayers: list[Sublayer], prompt: Tensor, mask: Tensor | None) -> None:
+        with self.lease(sublayers[0].source) as lease:
+            self.stream(lease, sublayers, [self.projection(lease, 0)(prompt)], mask=mask)
+
+    def to_residual(self, sublayers: list[Sublayer], rope: Rope, others: list[Sublayer], their_rope: Rope) -> None:
+        """The `others` are only read."""
+        with self.lease(sublayers[0].source) as lease:
+            self.stream(lease, sublayers, [self._memory_of(lease, others, their_rope)], rope)
 
     def projection(self, lease: WeightLease, source: int) -> Callable[[Tensor], Memory]:
         """For a prompt, which is short."""
@@ -67,7 +77,7 @@ class CrossAttention:
 
         return project
 
-    def memory_of(self, lease: WeightLease, sublayers: list[Sublayer], rope: Rope) -> Memory:
+    def _memory_of(self, lease: WeightLease, sublayers: list[Sublayer], rope: Rope) -> Memory:
         """From a residual, a chunk at a time."""
         (k, v, norm), like = self.sources[0], sublayers[0].source
         weights, normalize = (lease.linear(k), lease.linear(v)), _normalizer(lease, norm)
@@ -100,9 +110,9 @@ class CrossAttention:
             if item == 0 and (sampler := self.context.sampler(each.source)):
                 sampled = sampler.tokens(self.context.layout(len(each.source)))
                 sampled.linear(each.read(sampled.index), q)
-                sampled.linear(Rows(attend(sampled.index)), output)
+                sampled.linear(attend(sampled.index), output)
             for part in self._chunks(each.source):
-                each.write(part, Rows(attend(part)), output, self.context)
+                each.write(part, attend(part), output, self.context)
 
     def _chunks(self, source: Tensor) -> list[slice]:
         """Where the attention is narrower than the residual, more rows take the same memory."""
@@ -118,16 +128,14 @@ class CrossAttention:
         rope: Rope | None,
         mask: Tensor | None,
         part: slice | Tensor,
-    ) -> Tensor:
+    ) -> Rows:
         rows, attention = sublayer.read(part), self.context.config.exact_attention
         q = normalize(self.context.project(rows, weights[0])[None])
         q = q if rope is None else rope.turn(q, item, part, self.context)
         mask = None if mask is None else of_item(mask, item)[None]
         first, *rest = [attention(q, k, v, self.heads, mask) for k, v in memories]
-        attended = sum(rest, first)[0]
-        if weights[1] is not None:
-            gate_heads(attended, self.context.project(rows, weights[1]))
-        return attended
+        gates = None if weights[1] is None else HeadGates(self.context.project(rows, weights[1]))
+        return Rows(sum(rest, first)[0], modulation=gates)
 
 
 def _normalizer(lease: WeightLease, norm: Module) -> Normalizer:

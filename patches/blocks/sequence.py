@@ -12,11 +12,11 @@ from ...kernels.attention.exact_rows import ExactRows
 from ...kernels.attention.masks import KeyBias, bias_of_queries
 from ...kernels.attention.norm_rope import NormRope
 from ...kernels.attention.peer import normed
-from ...kernels.linear.operands import Rows, Weight
+from ...kernels.linear.operands import HeadGates, Rows, Weight
 from ..guard.sampler import ErrorSampler, SampledTokens
 from .context import BlockContext
 from .layout import Layout
-from .sublayer import Sublayer, gate_heads
+from .sublayer import Sublayer
 from .waves import Tiling
 
 Q, K, V, OUTPUT, GATES = range(5)
@@ -92,9 +92,10 @@ class Sequence:
 
     def write(self, span: Span, part: slice, attended: Tensor, rows: Rows | None = None) -> None:
         """`rows` are the input's, if they are still at hand."""
+        gates = None
         if len(span.weights) > GATES:
-            gate_heads(attended, self.context.project(rows or span.sublayer.read(part), span.weights[GATES]))
-        span.sublayer.write(part, Rows(attended), span.weights[OUTPUT], self.context)
+            gates = HeadGates(self.context.project(rows or span.sublayer.read(part), span.weights[GATES]))
+        span.sublayer.write(part, Rows(attended, modulation=gates), span.weights[OUTPUT], self.context)
 
     def keys_and_values(self, k: Tensor, v: Tensor) -> None:
         """Fills both, [1, keys, heads, head size], in 16 bits."""

@@ -1,5 +1,6 @@
 """How attention or an MLP sits on one sequence of the residual."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -41,17 +42,25 @@ class Sublayer:
             finish(F.rms_norm(y, y.shape[1:], eps=self.output_eps), residual, _part(self.target, part))
 
 
+def columns(table: Tensor, dtype: torch.dtype, scales: slice = slice(1, None, 3)) -> tuple[Tensor, ...]:
+    """Those of a new [batch or 1, rows, columns, width], with 1 added to the `scales`. By default, they are a shift, a
+    scale and a gate for each sublayer."""
+    table = table.to(dtype)
+    table[:, :, scales].add_(1)
+    return table.unbind(2)
+
+
 def modulated(
     source: Tensor,
     target: Tensor,
     norm: tuple[str, float],
-    tables: tuple[Tensor, Tensor, Tensor | None],
+    tables: Sequence[Tensor],
     index: Tensor | None = None,
     output_eps: float | None = None,
 ) -> list[Sublayer]:
-    """One for each sequence of a batch. `tables` are the scale, shift and gate, each [batch or 1, rows, width]
+    """One for each sequence of a batch. `tables` are the shift, the scale and any gate, each [batch or 1, rows, width]
     in the source's dtype, and best views of one tensor."""
-    scale, shift, gate = tables
+    shift, scale, gate = *tables[:2], tables[2] if len(tables) > 2 else None
     if gate is not None and gate.shape[1] != scale.shape[1]:
         gate = gate.expand(-1, scale.shape[1], -1)
     return [
@@ -75,11 +84,6 @@ def row_of_each_token(rows: int, tokens: int, device: torch.device) -> Tensor | 
 def of_item(x: Tensor, item: int) -> Tensor:
     """From [batch or 1, ...]."""
     return x[item if x.shape[0] > 1 else 0]
-
-
-def gate_heads(attended: Tensor, logits: Tensor) -> None:
-    """Scales each head of [tokens, heads * head size] by a gate from 0 to 2."""
-    attended.view(*logits.shape, -1).mul_(logits.sigmoid().mul_(2)[..., None])
 
 
 def _part(x: Tensor, part: slice | Tensor) -> Tensor:

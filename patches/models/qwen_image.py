@@ -12,7 +12,7 @@ from ..blocks.context import BlockContext
 from ..blocks.mlp import Mlp
 from ..blocks.self_attention import Projections, Segment, SelfAttention
 from ..blocks.sequence import QueryRange
-from ..blocks.sublayer import Sublayer, modulated, of_item
+from ..blocks.sublayer import Sublayer, columns, modulated, of_item
 from ..settings import Module, Options
 from .family import Family, Noise, Tiny
 from .replacement import UNKNOWN_MASK, UNKNOWN_ROPE, BlockReplacement, Call, MlpForward, Replacement
@@ -56,19 +56,15 @@ class BlockForward(BlockReplacement):
         halves, index = 1, None
         if timestep_zero_index is not None:
             halves, index = 2, (torch.arange(x.shape[1], device=x.device) >= timestep_zero_index).int()
-        tables = [
+        timed = [
             self.context.host.plain(self.module.txt_mod(temb[: len(temb) // halves]))[:, None],
             self.context.host.plain(self.module.img_mod(temb)).unflatten(0, (halves, -1)).transpose(0, 1),
         ]
-
-        tables = [each.unflatten(2, (6, -1)).to(x.dtype, copy=True) for each in tables]
-        for each in tables:
-            each[:, :, 1::3].add_(1)
+        tables = [columns(each.unflatten(2, (6, -1)).clone(), x.dtype) for each in timed]
 
         def gated(stream: int, source: Tensor, half: int) -> list[Sublayer]:
-            shift, scale, gate = tables[stream].unbind(2)[3 * half : 3 * half + 3]
-            norm = ("layer", self.module.img_norm1.eps)
-            return modulated(source, outputs[stream], norm, (scale, shift, gate), index if stream else None)
+            norm, own = ("layer", self.module.img_norm1.eps), tables[stream][3 * half :]
+            return modulated(source, outputs[stream], norm, own, index if stream else None)
 
         bias = None
         if encoder_hidden_states_mask is not None:

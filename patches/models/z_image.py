@@ -67,7 +67,7 @@ class BlockForward(Clamped, BlockReplacement):
         shifts = torch.zeros_like(scales)
 
         def gated(source: Tensor, half: int) -> list[Sublayer]:
-            tables = scales[half], shifts[half], gates[half]
+            tables = shifts[half], scales[half], gates[half]
             return modulated(source, out, ("rms", before[half].eps), tables, index, after[half].eps)
 
         self.attention.stream(segments_of_batch(gated(x, 0), freqs_cis))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfy_thyme.kernels import int8_linear, linear, notices, quantize_weight
-from comfy_thyme.kernels.linear.operands import Band, Int8Weight, Residual, Rows
+from comfy_thyme.kernels.linear.operands import Band, DenseWeight, Int8Weight, Residual, Rows
 from harness.compare import relative_error
 
 DTYPES = [torch.bfloat16, torch.float16]
@@ -93,6 +93,37 @@ def test_a_tile_is_stored_whole_however_short_the_next_product_is(backend, input
     expected = linear.apply(Rows(x), weight, residual=Residual(stream), backend="reference")
     linear.apply(Rows(x), weight, residual=Residual(stream), out=stream, backend=backend)
     assert (stream.float() - expected.float()).abs().max() < 0.13  # two steps of BF16, at the largest values
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(
+    rows=st.integers(1, 600),
+    inputs=st.sampled_from([256, 1280]),
+    outputs=st.sampled_from([8, 40, 128, 264, 520]),
+    dtype=st.sampled_from(DTYPES),
+    biased=st.booleans(),
+)
+def test_swiglu_and_a_16_bit_layers_residual_are_close_to_float32(backend, rows, inputs, outputs, dtype, biased):
+    x, (weight, bias) = gaussian(backend, rows, inputs, dtype=dtype), layer(backend, inputs, 2 * outputs, dtype)
+    chosen, dense = linear.dispatcher.backends[backend], DenseWeight(weight, bias if biased else None)
+    y, rounding = F.linear(x.float(), weight.float(), biased * bias.float()), 2 * torch.finfo(dtype).eps
+    int8, widened = Int8Weight(*quantize_weight(weight), dense.bias), Rows(y, "swiglu").dense()
+    assert relative_error(chosen.swiglu(Rows(x), dense).dense(), widened) < rounding
+    assert relative_error(chosen.swiglu(Rows(x), int8).dense(), widened) < 3 * ERROR
+    stream, gate = (gaussian(backend, count, 2 * outputs, dtype=dtype, seed=count + 3) for count in (rows, 1))
+    expected = stream + gate * y
+    chosen.add_dense(Rows(x), dense, Residual(stream, gate))
+    assert relative_error(stream, expected) < rounding
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("inputs", [256, 2048])
+def test_swiglu_is_stored_whole_for_several_tiles_on_each_multiprocessor(backend, inputs):
+    x, (weight, bias) = gaussian(backend, 5001, inputs), layer(backend, inputs, 2 * 3080)
+    for each in (Int8Weight(*quantize_weight(weight), bias), DenseWeight(weight, bias)):
+        expected = Rows(linear.apply(Rows(x), each, backend=backend).float(), "swiglu").dense()
+        found = linear.dispatcher.backends[backend].swiglu(Rows(x), each).dense()
+        torch.testing.assert_close(found.float(), expected, rtol=0.05, atol=0.02)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from comfy_thyme.kernels import quantize_rows, quantize_weight
 from comfy_thyme.kernels.linear import dequantize_weight, dispatcher
-from comfy_thyme.kernels.linear.operands import Modulation, Rows
+from comfy_thyme.kernels.linear.operands import HeadGates, Modulation, Rows
 from comfy_thyme.kernels.linear.rotation import rotate
 from harness.compare import relative_error
 
@@ -66,15 +66,19 @@ def test_codes_and_scales_are_kitchens_bit_for_bit(dtype, activation, shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [256, 5376, 32768])
-@pytest.mark.parametrize("step", ["swiglu", "layer", "rms"])
+@pytest.mark.parametrize("step", ["swiglu", "layer", "rms", 8, 64, 128])
 def test_fused_steps_match_the_reference(dtype, width, step):
     x = gaussian(67, 2 * width + 8, dtype=dtype, device="cuda") + 0.5
     if step == "swiglu":
         rows = Rows(x[:, 8:], step)
+    elif isinstance(step, int):  # a head's size
+        logits = 3 * gaussian(67, 2 * width // step, dtype=dtype, device="cuda", seed=1)[:, ::2]
+        rows = Rows(x[:, :width], modulation=HeadGates(logits))
     else:
         scale, shift = gaussian(5, 2, width, dtype=dtype, device="cuda", seed=1).unbind(1)
         index = torch.arange(67, dtype=torch.int32, device="cuda") % 5
         rows = Rows(x[:, :width], modulation=Modulation(step, 1e-6, scale, shift, index))
     (codes, scales), expected = (dispatcher.backends[name].quantize(rows) for name in ("thyme-mma", "reference"))
-    torch.testing.assert_close(scales, expected[1], rtol=1e-3, atol=0)
-    assert relative_error(codes, expected[0]) < 0.004
+    unfused = step == 8  # and so rounded more often
+    torch.testing.assert_close(scales, expected[1], rtol=0.01 if unfused else 1e-3, atol=0)
+    assert relative_error(codes, expected[0]) < (0.015 if unfused else 0.004)

@@ -13,7 +13,7 @@ from ..family import Family, Noise, Tiny
 from ..replacement import MlpForward, Replacement
 from .attention import AttentionForward
 from .block import BlockForward, EarlyBlockForward
-from .outer import HeadForward
+from .outer import HeadForward, TimestepForward
 
 
 class Ltx2(Family):
@@ -46,7 +46,8 @@ class Ltx2(Family):
         return forwards
 
     def outer_forwards(self, network: Module, context: BlockContext) -> list[Replacement]:
-        return [HeadForward(network, context)] if context.config.settings.fuses_blocks else []
+        kinds = (TimestepForward, HeadForward) if context.config.settings.fuses_blocks else ()
+        return [kind(network, context) for kind in kinds]
 
     def tiny_blocks(self, network: Module, noise: Noise, **factory: Any) -> list[Tiny]:
         like, frames, width = self.blocks(network)[0], 3, 256

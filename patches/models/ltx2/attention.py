@@ -24,8 +24,10 @@ _ranges_by_mask = WeakTensorKeyDictionary()
 
 
 def cross_attention(attn: Module, context: BlockContext) -> CrossAttention:
-    source = (attn.to_k, attn.to_v, attn.k_norm)
-    return CrossAttention(attn.to_q, attn.q_norm, [source], attn.to_out[0], attn.heads, context, attn.to_gate_logits)
+    sources = [(attn.to_k, attn.to_v, attn.k_norm)]
+    return CrossAttention(
+        attn, attn.to_q, attn.q_norm, sources, attn.to_out[0], attn.heads, context, attn.to_gate_logits
+    )
 
 
 def is_table(pe: Any, x: Tensor) -> bool:

@@ -1,78 +1,70 @@
 """LTX-2's block. Video and audio each attend to themselves, to the prompt and to each other, and then have an MLP."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...blocks.context import BlockContext
-from ...blocks.cross_attention import CrossAttention, Rope
+from ...blocks.cross_attention import Rope
 from ...blocks.mlp import Mlp
-from ...blocks.sublayer import Sublayer, modulated, row_of_each_token
+from ...blocks.sublayer import Sublayer, columns, modulated, row_of_each_token
 from ...settings import Module, Options
 from ..replacement import UNKNOWN_MASK, UNKNOWN_ROPE, BlockReplacement, Call
 from .attention import AttentionForward, cross_attention, is_table
 
-_NORM = ("rms", 1e-6)
 _VIDEO, _AUDIO = range(2)
-# Where each sublayer's shift, scale and gate begin in a stream's table.
-_ATTENTION, _MLP, _PROMPT = 0, 3, 6
-_EACH_STREAM_HAS = (
-    "context",
-    "timestep",
-    "pe",
-    "cross_pe",
-    "cross_scale_shift_timestep",
-    "cross_gate_timestep",
-    "prompt_timestep",
-)
+_ATTENTION, _MLP, _PROMPT = 0, 3, 6  # where each sublayer's shift, scale and gate begin in a stream's table
+_TIMESTEPS = ("timestep", "cross_scale_shift_timestep", "cross_gate_timestep", "prompt_timestep")
+_EACH_STREAM_HAS = ("context", "pe", "cross_pe", *_TIMESTEPS)
 
 
 class Stream:
     """The video's or the audio's. Its timesteps are for all its tokens, for each frame, or for each token."""
 
-    def __init__(self, x: Tensor, table: Tensor, cross_table: Tensor, prompt_table: Tensor | None, given: Call) -> None:
-        """`cross_table` has the scale and shift towards the video, the same towards the audio, and the gate."""
-        self.x, self.pe, self.cross_pe, self.given = x, given["pe"], given["cross_pe"], given
-        self.gate_table, self.prompt_table = cross_table[4:], prompt_table
+    def __init__(self, block: Module, at: int, x: Tensor, call: Call, context: BlockContext) -> None:
+        prefix, side = (("", "video"), ("audio_", "audio"))[at]
+        names = f"{prefix}scale_shift_table", f"scale_shift_table_a2v_ca_{side}", f"{prefix}prompt_scale_shift_table"
+        self.x: Tensor = context.host.plain(x)
+        self.given: Call = {name: call.get(f"{side[0]}_{name}") for name in _EACH_STREAM_HAS}
+        table, self.cross_table, self.prompt_table = (context.host.plain(getattr(block, each, None)) for each in names)
         if x.numel():  # a run may have no audio
-            self.own = self._columns(table, "timestep", slice(1, None, 3))
-        if given["cross_scale_shift_timestep"] is not None:
-            self.cross = self._columns(cross_table[:4], "cross_scale_shift_timestep", slice(0, None, 2))
+            self.own = columns(self._timed(table, "timestep"), x.dtype)
+        if self.given["cross_scale_shift_timestep"] is not None:
+            # The scale and shift towards the video, and the same towards the audio.
+            timed = self._timed(self.cross_table[:4], "cross_scale_shift_timestep")
+            self.cross = columns(timed, x.dtype, slice(0, None, 2))
         self._indices: dict[int, Tensor | None] = {}
 
     def gated(self, first: int) -> list[Sublayer]:
-        shift, scale, gate = self.own[first : first + 3]
-        return self._sublayers(self.x, scale, shift, gate)
+        return self._sublayers(self.x, self.own[first:])
 
-    def towards(self, stream: int, source: Tensor | None = None) -> list[Sublayer]:
+    def towards(self, stream: int, source: Tensor | None = None) -> tuple[list[Sublayer], Rope]:
         """Given a `source`, it is only read."""
-        gate = self._columns(self.gate_table, "cross_gate_timestep")[0] if source is None else None
-        return self._sublayers(
-            self.x if source is None else source, self.cross[2 * stream], self.cross[2 * stream + 1], gate
-        )
+        tables = [self.cross[2 * stream + 1], self.cross[2 * stream]]
+        if source is None:
+            tables.append(self._timed(self.cross_table[4:], "cross_gate_timestep")[:, :, 0].to(self.x.dtype))
+        return self._sublayers(self.x if source is None else source, tables), Rope(*self.given["cross_pe"])
 
     def with_prompt(self) -> tuple[list[Sublayer], Tensor]:
         """From LTX-2.3 on, both sides are modulated."""
+        x, prompt = self.x, self.given["context"]
         if self.prompt_table is None:
-            ones = self.x.new_ones(1, 1, self.x.shape[2])
-            return self._sublayers(self.x, ones, torch.zeros_like(ones), None), self.given["context"]
-        shift, scale = self._columns(self.prompt_table, "prompt_timestep", slice(1, 2))
-        return self.gated(_PROMPT), torch.addcmul(shift, self.given["context"], scale)
+            return self._sublayers(x, columns(x.new_zeros(1, 1, 2, x.shape[2]), x.dtype)), prompt
+        shift, scale = columns(self._timed(self.prompt_table, "prompt_timestep"), x.dtype)
+        return self.gated(_PROMPT), torch.addcmul(shift, prompt, scale)
 
-    def _columns(self, table: Tensor, name: str, scales: slice | None = None) -> tuple[Tensor, ...]:
-        """Each [batch, rows, width], with 1 added to the `scales`. A CompressedTimestep holds a row for each frame."""
+    def _timed(self, table: Tensor, name: str) -> Tensor:
+        """A CompressedTimestep holds a row for each frame."""
         timestep = self.given[name]
-        timed = (timestep if isinstance(timestep, Tensor) else timestep.data).unflatten(2, (table.shape[0], -1))
-        columns = (table.to(timed) + timed).to(self.x.dtype)
-        if scales is not None:
-            columns[:, :, scales].add_(1)
-        return columns.unbind(2)
+        rows = (timestep if isinstance(timestep, Tensor) else timestep.data).unflatten(2, (table.shape[0], -1))
+        return table.to(rows) + rows
 
-    def _sublayers(self, x: Tensor, scale: Tensor, shift: Tensor, gate: Tensor | None) -> list[Sublayer]:
-        if (rows := scale.shape[1]) not in self._indices:
+    def _sublayers(self, x: Tensor, tables: Sequence[Tensor]) -> list[Sublayer]:
+        if (rows := tables[0].shape[1]) not in self._indices:
             self._indices[rows] = row_of_each_token(rows, x.shape[1], x.device)
-        return modulated(x, x, _NORM, (scale, shift, gate), self._indices[rows])
+        return modulated(x, x, ("rms", 1e-6), tables, self._indices[rows])
 
 
 class BlockForward(BlockReplacement):
@@ -82,20 +74,15 @@ class BlockForward(BlockReplacement):
     def __init__(self, block: Module, attention: AttentionForward, mlps: list[Mlp], context: BlockContext) -> None:
         super().__init__(block, context)
         self.attention, self.mlps = attention, mlps
-        # The audio has few tokens, so its self-attention is exact too.
-        names = ("attn2", "audio_attn2", "audio_to_video_attn", "video_to_audio_attn", "audio_attn1")
-        parts = [
-            (cross_attention(each, context), context.host.lessor(each)) for each in map(block.get_submodule, names)
+        self.audio_attention = cross_attention(block.audio_attn1, context)  # it has few tokens, so it is exact too
+        self.prompts = [cross_attention(each, context) for each in (block.attn2, block.audio_attn2)]
+        self.crosses = [
+            cross_attention(each, context) for each in (block.audio_to_video_attn, block.video_to_audio_attn)
         ]
-        self.to_prompt, self.to_other, self.audio_to_itself = parts[:2], parts[2:4], parts[4]
 
     def declines(self, x: tuple[Tensor, Tensor], call: Call) -> str | None:
-        tables = [
-            (call.get(f"{side}_{name}"), each)
-            for side, each in zip("va", x, strict=True)
-            for name in ("pe", "cross_pe")
-        ]
-        if not all(is_table(*each) for each in tables):
+        sides = zip("va", x, strict=True)
+        if not all(is_table(call.get(f"{side}_{pe}"), each) for side, each in sides for pe in ("pe", "cross_pe")):
             return UNKNOWN_ROPE
         if (mask := call.get("attention_mask")) is not None and (mask.ndim != 4 or mask.shape[1:3] != (1, 1)):
             return UNKNOWN_MASK
@@ -113,51 +100,23 @@ class BlockForward(BlockReplacement):
         **of_streams: Any,
     ) -> tuple[Tensor, Tensor]:
         """In place, as the host's."""
-        options = transformer_options or {}
-        video, audio = streams = [self._stream(at, x[at], of_streams) for at in (_VIDEO, _AUDIO)]
-        has_audio = audio.x.numel() > 0
-        runs = [
-            at for at, on in enumerate((options.get("run_vx", True), has_audio and options.get("run_ax", True))) if on
-        ]
+        options, has_audio = transformer_options or {}, x[_AUDIO].numel() > 0
+        video, audio = streams = [Stream(self.module, at, x[at], of_streams, self.context) for at in (_VIDEO, _AUDIO)]
+        runs = [at for at in range(1 + has_audio) if options.get(("run_vx", "run_ax")[at], True)]
         for at in runs:
-            sublayers = streams[at].gated(_ATTENTION)
             if at == _VIDEO:
-                self.attention.stream(sublayers, video.pe, self_attention_mask)
+                self.attention.stream(video.gated(_ATTENTION), video.given["pe"], self_attention_mask)
             else:
-                self._attend(*self.audio_to_itself, sublayers, audio.pe, sublayers, audio.pe)
-            attention, lease = self.to_prompt[at]
-            sublayers, prompt = streams[at].with_prompt()
-            with lease(video.x) as leased:
-                attention.stream(leased, sublayers, [attention.projection(leased, 0)(prompt)], mask=attention_mask)
-            del sublayers
+                itself = audio.gated(_ATTENTION), Rope(*audio.given["pe"])
+                self.audio_attention.to_residual(*itself, *itself)
+            self.prompts[at].to_prompt(*streams[at].with_prompt(), attention_mask)
         crosses = [at for at in runs if has_audio and options.get(("a2v_cross_attn", "v2a_cross_attn")[at], True)]
         heard = [audio.x.clone() if self.audio_hears_first else audio.x, video.x]
         for at in reversed(crosses) if self.audio_hears_first else crosses:
-            own, other = streams[at], streams[1 - at]
-            self._attend(
-                *self.to_other[at], own.towards(at), own.cross_pe, other.towards(at, heard[at]), other.cross_pe
-            )
+            self.crosses[at].to_residual(*streams[at].towards(at), *streams[1 - at].towards(at, heard[at]))
         for at in runs:
             self.mlps[at].stream(streams[at].gated(_MLP))
         return video.x, audio.x
-
-    def _stream(self, at: int, x: Tensor, call: Call) -> Stream:
-        block, prefix, plain = self.module, ("", "audio_")[at], self.context.host.plain
-        cross = (block.scale_shift_table_a2v_ca_video, block.scale_shift_table_a2v_ca_audio)[at]
-        tables = (
-            getattr(block, f"{prefix}scale_shift_table"),
-            cross,
-            getattr(block, f"{prefix}prompt_scale_shift_table", None),
-        )
-        x, table, cross, prompt = map(plain, (x, *tables))
-        return Stream(x, table, cross, prompt, {name: call.get(f"{'va'[at]}_{name}") for name in _EACH_STREAM_HAS})
-
-    @staticmethod
-    def _attend(
-        attention: CrossAttention, lease: Any, own: list[Sublayer], pe: Any, other: list[Sublayer], other_pe: Any
-    ) -> None:
-        with lease(own[0].source) as leased:
-            attention.stream(leased, own, [attention.memory_of(leased, other, Rope(*other_pe))], Rope(*pe))
 
 
 class EarlyBlockForward(BlockForward):

@@ -1,24 +1,48 @@
-"""LTX's video head in chunks. The host's own code runs on each slice, as if that were a video of one row."""
+"""LTX's timesteps and video head. The host's own code runs, on fewer tokens at a time."""
 
 from typing import Any
 
 import torch
 from comfy.ldm.lightricks import model as host
+from comfy.ldm.lightricks.av_model import CompressedTimestep
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ...blocks.chunks import OUTER_ROWS, split
 from ...settings import Module
 from ..replacement import Replacement
 
 
-class HeadForward(Replacement):
-    method, owner = "_process_output", host.LTXVModel
-
+class OuterForward(Replacement):
     def bypassed(self) -> list[Module]:
         return []
 
     def why_unfit(self) -> str | None:
         return None if set(self.module.patchifier.patch_size) == {1} else "a token is more than one latent pixel"
+
+
+class TimestepForward(OuterForward):
+    """With an image or a guide, the host embeds each token's timestep to keep a frame's first. It gets only those."""
+
+    method = "_prepare_timestep"
+
+    def forward(self, x: Tensor, batch_size: int, hidden_dtype: torch.dtype, **call: Any) -> Any:
+        *shape, height, width = call["orig_shape"]
+        area, present = height * width, call.get("grid_mask")
+        if call.get("has_spatial_mask") or call.get("a_timestep") is None or x.shape[1:2] != (shape[2] * area,):
+            return self.host(x, batch_size, hidden_dtype, **call)
+        frames = {"orig_shape": [*shape, 1, 1], "grid_mask": None if present is None else present[::area]}
+        embedded = self.host(x[:, ::area], batch_size, hidden_dtype, **call | frames)
+        for each in tree_leaves(embedded):
+            if isinstance(each, CompressedTimestep):
+                each.patches_per_frame = area
+        return embedded
+
+
+class HeadForward(OuterForward):
+    """Each slice is a video of one row."""
+
+    method, owner = "_process_output", host.LTXVModel
 
     def forward(self, x: Tensor, embedded_timestep: Tensor, keyframe_idxs: Tensor | None, **call: Any) -> Tensor:
         parts, shape = split(x.shape[1], max(OUTER_ROWS // len(x), 1)), call["orig_shape"]

@@ -13,7 +13,7 @@ from ...blocks.host import WeightLease
 from ...blocks.kv_cache import KVCache
 from ...blocks.mlp import Mlp
 from ...blocks.self_attention import Projections, Segment, SelfAttention, segments_of_batch
-from ...blocks.sublayer import Sublayer, of_item, row_of_each_token
+from ...blocks.sublayer import Sublayer, columns, modulated, row_of_each_token
 from ...settings import Module
 
 CROSS_KINDS = {"WanT2VCrossAttention": "t2v_cross_attn", "WanI2VCrossAttention": "i2v_cross_attn"}
@@ -45,8 +45,8 @@ class Body:
         self.attention, self.mlp = self_attention(block.self_attn, context), mlp(block.ffn, context)
         sources = [(cross.k, cross.v, cross.norm_k)]
         sources += [(cross.k_img, cross.v_img, cross.norm_k_img)] if self.reads_image else []
-        self.cross_attention = CrossAttention(cross.q, cross.norm_q, sources, cross.o, cross.num_heads, context)
-        self.cross_lease, self.eps = context.host.lessor(cross), (block.norm1.eps, block.norm2.eps)
+        self.cross_attention = CrossAttention(cross, cross.q, cross.norm_q, sources, cross.o, cross.num_heads, context)
+        self.eps = block.norm1.eps, block.norm2.eps
         self.cross_norm = None if isinstance(block.norm3, nn.Identity) else block.norm3
 
     def run(
@@ -65,7 +65,7 @@ class Body:
         gated = self.halves(e, x)
         attention = gated(x, out, 0)
         (attend or partial(self.attention.stream, cache=caches[0]))(segments_of_batch(attention, rope))
-        with self.cross_lease(x) as lease:
+        with self.cross_attention.lease(x) as lease:
             modulation = self._cross_modulation(lease)
             cross = [Sublayer(each.target, each.target, modulation, residual=True) for each in attention]
             self.cross_attention.stream(lease, cross, self._memories(lease, prompt, image_tokens, caches[1]))
@@ -78,21 +78,9 @@ class Body:
 
     def halves(self, e: Tensor, x: Tensor) -> Callable[[Tensor, Tensor, int], list[Sublayer]]:
         """`e` is [batch or 1, frames, 6, width]: shift, scale and gate, for the attention and for the MLP."""
-        table = (self.block.modulation.to(e) + e).to(x.dtype)
-        table[:, :, 1::3].add_(1)
-        index = row_of_each_token(table.shape[1], x.shape[1], x.device)
-        tables = [of_item(table, item).unbind(1) for item in range(len(x))]
-
-        def gated(source: Tensor, target: Tensor, half: int) -> list[Sublayer]:
-            halves = (columns[3 * half : 3 * half + 3] for columns in tables)
-            return [
-                Sublayer(
-                    source[item], target[item], Modulation("layer", self.eps[half], scale, shift, index), True, gate
-                )
-                for item, (shift, scale, gate) in enumerate(halves)
-            ]
-
-        return gated
+        tables = columns(self.block.modulation.to(e) + e, x.dtype)
+        index = row_of_each_token(e.shape[1], x.shape[1], x.device)
+        return lambda source, to, half: modulated(source, to, ("layer", self.eps[half]), tables[3 * half :], index)
 
     def _cross_modulation(self, lease: WeightLease) -> Modulation | None:
         if self.cross_norm is None:

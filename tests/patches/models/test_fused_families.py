@@ -96,6 +96,17 @@ def test_guides_with_a_strength_for_each_token_run_on_the_hosts_attention(thyme,
     assert any("its mask is more than a bias for each key" in line for line in report["Fallbacks"])
 
 
+def test_ltx_embeds_a_timestep_for_each_frame_and_not_for_each_token(host, thyme, small):
+    architecture, model = small("LTX2_3")
+    options, counts = inputs(architecture, "guides"), []
+    embedding = model.model.diffusion_model.av_ca_video_scale_shift_adaln_single
+    with embedding.register_forward_pre_hook(lambda _, args: counts.append(len(args[0]))):
+        for each in (model, thyme.both(model)):
+            architecture.sample(host, each, **options)
+    frames, height, width = options["latent"]["samples"].unbind()[0].shape[2:]
+    assert (counts[0], counts[-1]) == (frames * height * width, frames)
+
+
 @pytest.mark.parametrize("option", ["run_vx", "run_ax", "a2v_cross_attn", "v2a_cross_attn"])
 def test_ltxs_switches_are_honoured(host, thyme, small, report, option):
     architecture, model = small("LTX2")
