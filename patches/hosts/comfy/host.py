@@ -7,7 +7,6 @@ from typing import Any
 
 import comfy.model_management
 import comfy.ops
-from comfy.ldm.modules import attention
 from comfy.utils import set_attr
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 from torch import Tensor
@@ -55,7 +54,7 @@ def plan_for(model: Patcher, only_blocks: bool = False) -> Plan:
     host.packages += tuple({type(part).__module__.rpartition(".")[0] for part in parts if formats.is_gguf(part)})
     # Rounded down to a power of two, so that a compiled model sees the same number from run to run.
     chunks = ChunkPlanner(settings.memory, 1 << max(int(model.get_free_memory(model.load_device)), 1).bit_length() - 1)
-    exact_attention = other_packs.exact_attention(attention.optimized_attention)
+    exact_attention = other_packs.exact_block_attention()
     config = Config(settings, host, model.load_device, model.model.get_dtype_inference(), chunks, exact_attention)
     return make_plan(network, family_of(network), config, only_blocks)
 

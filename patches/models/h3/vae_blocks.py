@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....kernels import attention, linear
+from ....kernels.attention import cudnn
 from ....kernels.attention.norm_rope import NormRope
 from ....kernels.backend import Call
-from ....kernels.linear.operands import GROUP, DenseWeight, Int8Weight, Modulation, Residual, Rows, Weight
+from ....kernels.linear.backend import LinearBackend
+from ....kernels.linear.operands import GROUP, DenseWeight, Int8Weight, Modulation, Residual, Rows
+from ....kernels.notices import Journal
 from ....kernels.trials import Trial
 from ...blocks.chunks import fastest_split
 from ...blocks.host import WeightLease
@@ -23,6 +26,8 @@ from ...vae.context import VaeContext
 HEAD_SIZE = 64
 _PRECISION = "accurate"
 _MLP_ROWS = 9216
+
+Weight = Int8Weight | DenseWeight
 
 
 def linears_of(block: Module) -> list[Module]:
@@ -40,13 +45,12 @@ def trials(context: VaeContext) -> list[Trial | None]:
 def runs_in_int8(context: VaeContext, layer: Module) -> bool:
     if not (context.host.is_int8(layer) or (context.fast and layer.in_features % GROUP == 0)):
         return False
-    call = Call(context.device, context.dtype, layer.in_features, (), (layer.in_features, layer.out_features))
-    return linear.dispatcher.choose(context.backend, call) is not linear.EXACT
+    return _backend(context, layer.in_features, layer.out_features) is not linear.EXACT
 
 
 def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor) -> Tensor:
     """x is [tiles, tokens, width], and is updated in place. `table` is the host's RoPE, the same for every tile."""
-    rope, order = _interleaved(table)
+    rope, order = _interleaved(table, x.shape[2] // HEAD_SIZE)
     x, ones = x.contiguous(), x.new_ones(HEAD_SIZE)
     for block in blocks:
         context.host.check_interrupt()
@@ -59,11 +63,14 @@ def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor)
             attended = _attended(
                 context, heads.view(*x.shape[:2], -1, 3, HEAD_SIZE), NormRope(ones, block.attn.norm_q.eps, rope)
             )
-            _add(context, rows, Rows(attended.nan_to_num_(0.0).reshape(rows.shape)), out, block.scale1)
+            gates = [each.to(x, non_blocking=True)[None] for each in (block.scale1, block.scale2)]
+            _add(context, Rows(attended.nan_to_num_(0.0).reshape(rows.shape)), out, Residual(rows, gates[0]))
             del heads, attended
             normed = _normed(lease, block.norm2, up)
             for part in fastest_split(rows, _MLP_ROWS, (of_linear(block.ff.w1), of_linear(block.ff.w2))):
-                _add(context, rows[part], _widened(context, normed(rows[part]), up), down, block.scale2)
+                wide = _backend_of(context, up).swiglu(normed(rows[part]), up)
+                _add(context, wide, down, Residual(rows[part], gates[1]))
+                del wide
     return x
 
 
@@ -71,16 +78,19 @@ def _weight(context: VaeContext, lease: WeightLease, layer: Module) -> Weight:
     weight = lease.linear(context.host.layer(layer))
     if type(weight) is DenseWeight and runs_in_int8(context, layer):
         return Int8Weight(*linear.quantize_weight(weight.weight), weight.bias)
+    assert isinstance(weight, Weight)
     return weight
 
 
-def _widened(context: VaeContext, rows: Rows, up: Weight) -> Rows:
-    """In 16 bits the halves are apart, as PyTorch's kernels take twice as long over strided ones."""
-    if not isinstance(up, DenseWeight):
-        return Rows(linear.apply(rows, up, backend=context.backend), "swiglu")
-    half = len(up.weight) // 2
-    gates, values = (linear.apply(rows, up.outputs(start, start + half)) for start in (0, half))
-    return Rows(F.silu(gates, inplace=True).mul_(values))
+def _backend(context: VaeContext, inputs: int, outputs: int) -> LinearBackend:
+    return linear.dispatcher.choose(context.backend, Call(context.device, context.dtype, inputs, (), (inputs, outputs)))
+
+
+def _backend_of(context: VaeContext, weight: Weight) -> LinearBackend:
+    if isinstance(weight, Int8Weight):
+        return _backend(context, *reversed(weight.codes.shape))
+    with Journal(quiet=True).open():  # any backend keeps it in 16 bits, so none is a fallback
+        return _backend(context, *reversed(weight.weight.shape))
 
 
 def _normed(lease: WeightLease, norm: Module, reader: Weight) -> Callable[[Tensor], Rows]:
@@ -91,8 +101,11 @@ def _normed(lease: WeightLease, norm: Module, reader: Weight) -> Callable[[Tenso
     return lambda x: Rows(x, None, modulation)
 
 
-def _add(context: VaeContext, stream: Tensor, rows: Rows, weight: Weight, scale: Tensor) -> None:
-    linear.apply(rows, weight, residual=Residual(stream, scale.to(stream)[None]), out=stream, backend=context.backend)
+def _add(context: VaeContext, rows: Rows, weight: Weight, residual: Residual) -> None:
+    if isinstance(weight, DenseWeight):
+        _backend_of(context, weight).add_dense(rows, weight, residual)
+    else:
+        _backend_of(context, weight).multiply(rows, weight, residual, residual.stream)
 
 
 def _attended(context: VaeContext, heads: Tensor, norm_rope: NormRope) -> Tensor:
@@ -103,26 +116,27 @@ def _attended(context: VaeContext, heads: Tensor, norm_rope: NormRope) -> Tensor
     # The norm and RoPE are still the INT8 backend's, which does both in one kernel.
     fusing = attention.dispatcher.choose(context.backend, attention.call_of(q.device, q.dtype, HEAD_SIZE, _PRECISION))
     q, k = (fusing.apply_norm_rope(each, norm_rope) for each in (q, k))
-    return backend.attend(q, k, v, HEAD_SIZE**-0.5, _PRECISION)
+    attended = cudnn.attend_if_faster(q, k, v)
+    return backend.attend(q, k, v, HEAD_SIZE**-0.5, _PRECISION) if attended is None else attended
 
 
-def _interleaved(table: Tensor) -> tuple[Tensor, Tensor]:
+def _interleaved(table: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     """The host turns channels i and i + 24. Our kernel turns neighbours, all of them, so Q's and K's are reordered."""
     pairs, device = table.shape[3], table.device
     rope = torch.eye(2, device=device, dtype=table.dtype).repeat(1, table.shape[1], HEAD_SIZE // 2, 1, 1)
     rope[:, :, :pairs] = table[:1, :, 0]
-    order = torch.arange(3 * HEAD_SIZE, device=device).view(3, HEAD_SIZE)
-    order[:2, : 2 * pairs] = order[:2, : 2 * pairs].unflatten(1, (2, pairs)).mT.reshape(2, -1).clone()
+    order = torch.arange(heads * 3 * HEAD_SIZE, device=device).view(heads, 3, HEAD_SIZE)
+    turned = order[:, :2, : 2 * pairs]
+    turned.copy_(turned.unflatten(2, (2, pairs)).mT.flatten(2).clone())
     return rope, order.flatten()
 
 
 def _reordered(weight: Weight, order: Tensor) -> Weight:
     def moved(x: Tensor) -> Tensor:
-        return x.unflatten(0, (-1, len(order))).index_select(1, order).flatten(0, 1)
+        return x.index_select(0, order)
 
     if isinstance(weight, Int8Weight):
         return Int8Weight(
             moved(weight.codes), moved(weight.scales), None if weight.bias is None else moved(weight.bias)
         )
-    assert isinstance(weight, DenseWeight)
     return DenseWeight(moved(weight.weight), None if weight.bias is None else moved(weight.bias))
