@@ -89,9 +89,12 @@ class Selection:
             timed = [each for each in timed if each.frugal] or timed
         limit = NEAR_TIE * min(self.seconds[each.name] for each in timed)
         tied = [each for each in timed if self.seconds[each.name] <= limit]
-        return min(
-            tied, key=lambda each: (round(self.results[each.name].error, 2), not each.frugal, self.seconds[each.name])
-        )
+        return min(tied, key=self._rank_in_a_tie)
+
+    def _rank_in_a_tie(self, backend: Backend) -> tuple[float, bool, float]:
+        """Small calls tie because they wait for Python, so the largest that was timed tells the kernels apart."""
+        result = self.results[backend.name]
+        return round(result.error, 2), not backend.frugal, result.seconds[-1]
 
     def _why_beaten(self, backend: Backend, chosen: Backend) -> str:
         if not {backend.name, chosen.name} <= self.seconds.keys():
@@ -101,7 +104,10 @@ class Selection:
         ratio = self.seconds[backend.name] / self.seconds[chosen.name]
         if ratio >= 1:
             return f"it takes {ratio:.2f} times as long"
-        return self.results[backend.name].weakness or "it is as fast, but further from exact or larger"
+        return (
+            self.results[backend.name].weakness
+            or "it is as fast here, but further from exact, larger, or slower in a large call"
+        )
 
     def _worth_a_notice(self, chosen: Backend) -> list[Backend]:
         """Those that failed their trial, and those that stand before the first that can run."""

@@ -7,12 +7,12 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 
 from ..cards import card_of
 
-_LEAST_PRODUCTS = 1 << 32  # cuDNN builds a kernel for each shape, which a small call would never repay
+_LEAST_TOKENS = 1024  # cuDNN takes half a second to build a kernel, which shorter sequences would not repay
 
 
 def attend_if_faster(q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
     """For NHD tensors, with the usual scale. None where PyTorch's own choice is to run."""
-    if torch.compiler.is_compiling() or q.numel() * k.shape[1] < _LEAST_PRODUCTS or card_of(q.device).arch != 90:
+    if torch.compiler.is_compiling() or min(q.shape[1], k.shape[1]) < _LEAST_TOKENS or card_of(q.device).arch != 90:
         return None
     # A pack may have put its own function in PyTorch's place, and cuDNN allocates on first use.
     if F.scaled_dot_product_attention.__module__ != "torch._C._nn" or torch.cuda.is_current_stream_capturing():

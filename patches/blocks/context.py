@@ -34,6 +34,7 @@ class Config:
     dtype: torch.dtype
     chunks: ChunkPlanner
     exact_attention: Callable[..., Tensor] = torch_attention  # on [batch, tokens, width]
+    may_use_cudnn: bool = False  # in its place, for cross-attention
     loop_patched_by: Callable[[], str | None] = str  # the network's methods that pass the residual on
     blocks_patched_by: Callable[[], str | None] = str  # the blocks' own forwards and hooks
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.attention import EXACT
+from ...kernels.attention import EXACT, cudnn
 from ...kernels.attention.norm_rope import NormRope
 from ...kernels.attention.peer import normed
 from ...kernels.linear.operands import HeadGates, Rows, Weight
@@ -129,13 +129,19 @@ class CrossAttention:
         mask: Tensor | None,
         part: slice | Tensor,
     ) -> Rows:
-        rows, attention = sublayer.read(part), self.context.config.exact_attention
+        rows = sublayer.read(part)
         q = normalize(self.context.project(rows, weights[0])[None])
         q = q if rope is None else rope.turn(q, item, part, self.context)
         mask = None if mask is None else of_item(mask, item)[None]
-        first, *rest = [attention(q, k, v, self.heads, mask) for k, v in memories]
+        first, *rest = [self._softmax(q, k, v, mask) for k, v in memories]
         gates = None if weights[1] is None else HeadGates(self.context.project(rows, weights[1]))
         return Rows(sum(rest, first)[0], modulation=gates)
+
+    def _softmax(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        config, out = self.context.config, None
+        if mask is None and config.may_use_cudnn:
+            out = cudnn.attend_if_faster(*(x.unflatten(2, (self.heads, -1)) for x in (q, k, v)))
+        return config.exact_attention(q, k, v, self.heads, mask) if out is None else out.flatten(2)
 
 
 def _normalizer(lease: WeightLease, norm: Module) -> Normalizer:

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfy_thyme.kernels import attend, attend_prepared, notices, prepare_kv
+from comfy_thyme.kernels.attention import cudnn
 from comfy_thyme.kernels.attention.trial_spec import among_nans
 from harness.compare import exact_attention, relative_error
 
@@ -176,6 +177,17 @@ def test_pytorchs_own_kernels_get_no_scale_that_breaks_them(scale):
     q, k, v = (torch.randn(1, tokens, 2, 128, dtype=torch.bfloat16, device="cuda") for tokens in (150, 333, 333))
     result = attend(q, k, v, scale=scale, backend="exact")
     assert relative_error(result.cpu(), exact_attention(q.cpu(), k.cpu(), v.cpu(), scale)) < 0.005
+
+
+@pytest.mark.gpu
+def test_cudnn_takes_long_strided_sequences_on_hopper_unless_pytorchs_attention_is_patched(monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    q, k, v = torch.randn(2, 1797, 4, 3, 64, dtype=torch.float16, device="cuda").unbind(3)
+    assert relative_error(cudnn.attend_if_faster(q, k, v), exact_attention(q, k, v)) < 0.001
+    assert cudnn.attend_if_faster(q, k[:, :512], v[:, :512]) is None
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q)
+    assert cudnn.attend_if_faster(q, k, v) is None
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -294,6 +294,16 @@ def test_the_fastest_wins_and_in_a_near_tie_the_closer_and_smaller(
     assert decision.speedup == milliseconds[2] / milliseconds[["quantizing", "whole", "exact"].index(winner)]
 
 
+def test_a_tie_in_a_small_call_goes_to_the_one_that_is_faster_in_a_large_call(dispatcher_of, monkeypatch):
+    def results(trial):
+        small = math.prod(map(len, trial.spec.ladder)) - 1
+        times = {"whole": [1.0] * small + [9.0], "coarse": [1.03] * small + [5.0], "exact": [2.0] * small + [20.0]}
+        return {name: TrialResult(seconds=seconds) for name, seconds in times.items()}
+
+    monkeypatch.setattr(trials, "results", results)
+    assert dispatcher_of(Whole(), Coarse()).decide("auto", CALL._replace(size=(1, 1, 1, 0))).chosen == "coarse"
+
+
 @given(size=st.tuples(st.integers(1, 60), st.integers(1, 40_000), st.integers(1, 40_000)))
 def test_times_between_rungs_are_interpolated_and_beyond_them_held(size):
     def cost(heads, queries, keys):

@@ -7,6 +7,7 @@ from typing import Any
 
 import comfy.model_management
 import comfy.ops
+from comfy.ldm.modules import attention
 from comfy.utils import set_attr
 from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
 from torch import Tensor
@@ -46,16 +47,16 @@ def is_compiled(model: Patcher) -> bool:
 
 def plan_for(model: Patcher, only_blocks: bool = False) -> Plan:
     settings, network = settings_of(model), uncompiled(model.model.diffusion_model)
-    exact = settings.linears.exact if settings.linears else ()
+    kept = settings.linears.exact if settings.linears else ()
     parts, loaded = module_names(network), LoadedLayers.of(model)
-    host = Comfy({part for part, name in parts.items() if name in exact}, loaded.sources if loaded else {})
+    host = Comfy({part for part, name in parts.items() if name in kept}, loaded.sources if loaded else {})
     host.widened = widened_layers(model, parts)
     # ComfyUI-GGUF's modules are as good as the host's, as we read their weights by their own method.
     host.packages += tuple({type(part).__module__.rpartition(".")[0] for part in parts if formats.is_gguf(part)})
     # Rounded down to a power of two, so that a compiled model sees the same number from run to run.
     chunks = ChunkPlanner(settings.memory, 1 << max(int(model.get_free_memory(model.load_device)), 1).bit_length() - 1)
-    exact_attention = other_packs.exact_block_attention()
-    config = Config(settings, host, model.load_device, model.model.get_dtype_inference(), chunks, exact_attention)
+    exact, dtype = other_packs.exact_attention(attention.optimized_attention), model.model.get_dtype_inference()
+    config = Config(settings, host, model.load_device, dtype, chunks, exact, other_packs.is_pytorchs(exact))
     return make_plan(network, family_of(network), config, only_blocks)
 
 

@@ -9,9 +9,7 @@ import comfy.model_patcher
 import comfy.ops
 from comfy.ldm.modules import attention
 from comfy.patcher_extension import WrappersMP, get_all_wrappers
-from torch import Tensor
 
-from ....kernels.attention import cudnn
 from ...settings import Module, Options
 from ..foreign import Inspector, Ours, functions_of, pack_of
 
@@ -27,16 +25,10 @@ def exact_attention(hosts: Callable[..., Any]) -> Callable[..., Any]:
     return attention.attention_pytorch if getattr(hosts, "__name__", None) in _INEXACT else hosts
 
 
-def exact_block_attention() -> Callable[..., Any]:
-    """For fused blocks, on [batch, tokens, width]. Where the host's is PyTorch's, cuDNN may stand in for it."""
-    hosts = exact_attention(attention.optimized_attention)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Any:
-        out = cudnn.attend_if_faster(*(x.unflatten(2, (heads, -1)) for x in (q, k, v))) if mask is None else None
-        return hosts(q, k, v, heads, mask) if out is None else out.flatten(2)
-
-    watches = map(Inspector(("comfy.",)).watch_function, (hosts, comfy.ops.scaled_dot_product_attention))
-    return attend if hosts is attention.attention_pytorch and not any(watch() for watch in watches) else hosts
+def is_pytorchs(exact: Callable[..., Any]) -> bool:
+    """Whether this attention of the host's only calls PyTorch's, with no pack's code on the way."""
+    watches = map(Inspector(("comfy.",)).watch_function, (exact, comfy.ops.scaled_dot_product_attention))
+    return exact is attention.attention_pytorch and not any(watch() for watch in watches)
 
 
 def hosts_dense_choice(override: Any) -> str | None:

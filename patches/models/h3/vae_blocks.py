@@ -45,13 +45,15 @@ def trials(context: VaeContext) -> list[Trial | None]:
 def runs_in_int8(context: VaeContext, layer: Module) -> bool:
     if not (context.host.is_int8(layer) or (context.fast and layer.in_features % GROUP == 0)):
         return False
-    return _backend(context, layer.in_features, layer.out_features) is not linear.EXACT
+    return _backend(context, layer) is not linear.EXACT
 
 
 def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor) -> Tensor:
     """x is [tiles, tokens, width], and is updated in place. `table` is the host's RoPE, the same for every tile."""
     rope, order = _interleaved(table, x.shape[2] // HEAD_SIZE)
     x, ones = x.contiguous(), x.new_ones(HEAD_SIZE)
+    with Journal(quiet=True).open():  # any backend keeps a 16-bit layer in 16 bits, so none is a fallback
+        fusing = _backend(context, blocks[0].ff.w1)
     for block in blocks:
         context.host.check_interrupt()
         with context.host.lessor(block)(x) as lease:
@@ -64,12 +66,13 @@ def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor)
                 context, heads.view(*x.shape[:2], -1, 3, HEAD_SIZE), NormRope(ones, block.attn.norm_q.eps, rope)
             )
             gates = [each.to(x, non_blocking=True)[None] for each in (block.scale1, block.scale2)]
-            _add(context, Rows(attended.nan_to_num_(0.0).reshape(rows.shape)), out, Residual(rows, gates[0]))
+            _add(context, fusing, Rows(attended.nan_to_num_(0.0).reshape(rows.shape)), out, Residual(rows, gates[0]))
             del heads, attended
             normed = _normed(lease, block.norm2, up)
+            widening = fusing if isinstance(up, DenseWeight) else _backend(context, block.ff.w1)
             for part in fastest_split(rows, _MLP_ROWS, (of_linear(block.ff.w1), of_linear(block.ff.w2))):
-                wide = _backend_of(context, up).swiglu(normed(rows[part]), up)
-                _add(context, wide, down, Residual(rows[part], gates[1]))
+                wide = widening.swiglu(normed(rows[part]), up)
+                _add(context, fusing, wide, down, Residual(rows[part], gates[1]))
                 del wide
     return x
 
@@ -82,15 +85,9 @@ def _weight(context: VaeContext, lease: WeightLease, layer: Module) -> Weight:
     return weight
 
 
-def _backend(context: VaeContext, inputs: int, outputs: int) -> LinearBackend:
-    return linear.dispatcher.choose(context.backend, Call(context.device, context.dtype, inputs, (), (inputs, outputs)))
-
-
-def _backend_of(context: VaeContext, weight: Weight) -> LinearBackend:
-    if isinstance(weight, Int8Weight):
-        return _backend(context, *reversed(weight.codes.shape))
-    with Journal(quiet=True).open():  # any backend keeps it in 16 bits, so none is a fallback
-        return _backend(context, *reversed(weight.weight.shape))
+def _backend(context: VaeContext, layer: Module) -> LinearBackend:
+    call = Call(context.device, context.dtype, layer.in_features, (), (layer.in_features, layer.out_features))
+    return linear.dispatcher.choose(context.backend, call)
 
 
 def _normed(lease: WeightLease, norm: Module, reader: Weight) -> Callable[[Tensor], Rows]:
@@ -101,11 +98,11 @@ def _normed(lease: WeightLease, norm: Module, reader: Weight) -> Callable[[Tenso
     return lambda x: Rows(x, None, modulation)
 
 
-def _add(context: VaeContext, rows: Rows, weight: Weight, residual: Residual) -> None:
+def _add(context: VaeContext, fusing: LinearBackend, rows: Rows, weight: Weight, residual: Residual) -> None:
     if isinstance(weight, DenseWeight):
-        _backend_of(context, weight).add_dense(rows, weight, residual)
+        fusing.add_dense(rows, weight, residual)
     else:
-        _backend_of(context, weight).multiply(rows, weight, residual, residual.stream)
+        linear.apply(rows, weight, residual=residual, out=residual.stream, backend=context.backend)
 
 
 def _attended(context: VaeContext, heads: Tensor, norm_rope: NormRope) -> Tensor:

@@ -79,3 +79,14 @@ def test_the_guards_last_move_is_exact(host, thyme, report, sage_calls):
     thyme.sample(model, steps=3)
     assert "blocks.1 to exact" in report(model)
     assert sage_calls == []
+
+
+@pytest.mark.parametrize("patched", [None, "comfy.ops", "comfy.ldm.modules.attention"])
+def test_cudnn_stands_in_only_for_attention_that_no_pack_has_patched(host, monkeypatch, patched):
+    from comfy.ldm.modules import attention
+
+    if patched:
+        name = "scaled_dot_product_attention" if patched == "comfy.ops" else "attention_pytorch"
+        monkeypatch.setattr(f"{patched}.{name}", lambda q, *_, **__: q)
+    is_pytorchs = host.module("patches.hosts.comfy.other_packs").is_pytorchs
+    assert (is_pytorchs(attention.attention_pytorch), is_pytorchs(attention.attention_basic)) == (not patched, False)
