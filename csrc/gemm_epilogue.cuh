@@ -46,7 +46,8 @@ static_assert(!SWIGLU || !RESIDUAL, "no layer needs both");
 // gates and then their values, so that one lane has both.
 template <int SPAN>
 DEVICE int weight_row(const GemmArgs& g, int first, u32 at) {
-  constexpr u32 OUTPUTS = SPAN / HALVES;
+  if (!SWIGLU) return min(first + int(at), int(g.columns) - 1);
+  constexpr u32 OUTPUTS = SPAN / 2;
   const int output = first + at / SPAN * OUTPUTS + at % OUTPUTS;
   return min(output, int(g.columns) - 1) + at % SPAN / OUTPUTS * int(g.columns);
 }
