@@ -49,6 +49,8 @@ def compile_cubin(name: str, files: dict[str, bytes], options: list[str]) -> tup
     """The cubin and the log for `files[name]`. Headers go in as text, so the pack's path never reaches the compiler."""
     library, program = _library(), c_void_p()
     headers = {header.encode(): text for header, text in files.items() if header != name}
+    if tuple(map(int, version().split("."))) >= (12, 9):
+        options = [*options, "--no-cache"]  # the driver's cache has no log, which is where registers and spills are
     texts, names = _strings(list(headers.values())), _strings(list(headers))
     _check(library.nvrtcCreateProgram(byref(program), files[name], name.encode(), len(headers), texts, names))
 
