@@ -52,7 +52,7 @@ def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor)
     """x is [tiles, tokens, width], and is updated in place. `table` is the host's RoPE, the same for every tile."""
     rope, order = _interleaved(table, x.shape[2] // HEAD_SIZE)
     x, ones = x.contiguous(), x.new_ones(HEAD_SIZE)
-    with Journal(quiet=True).open():  # any backend keeps a 16-bit layer in 16 bits, so none is a fallback
+    with Journal(quiet=True).open():  # for 16-bit layers none is a fallback, and INT8 ones tell their own
         fusing = _backend(context, blocks[0].ff.w1)
     for block in blocks:
         context.host.check_interrupt()
@@ -69,9 +69,8 @@ def run(context: VaeContext, blocks: Sequence[Module], x: Tensor, table: Tensor)
             _add(context, fusing, Rows(attended.nan_to_num_(0.0).reshape(rows.shape)), out, Residual(rows, gates[0]))
             del heads, attended
             normed = _normed(lease, block.norm2, up)
-            widening = fusing if isinstance(up, DenseWeight) else _backend(context, block.ff.w1)
             for part in fastest_split(rows, _MLP_ROWS, (of_linear(block.ff.w1), of_linear(block.ff.w2))):
-                wide = widening.swiglu(normed(rows[part]), up)
+                wide = fusing.swiglu(normed(rows[part]), up)
                 _add(context, fusing, wide, down, Residual(rows[part], gates[1]))
                 del wide
     return x
