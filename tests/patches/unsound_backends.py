@@ -53,4 +53,5 @@ class WritesIntoK(Sound):
 
 class PoisonsTheContext(Sound):
     def attend(self, q, *_):
-        return q[torch.tensor([99], device=q.device)]
+        # One element keeps a CPU to one thread: Wine can crash when several throw at once.
+        return q[0, 0, 0, :1][torch.tensor([99], device=q.device)]
