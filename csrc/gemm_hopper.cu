@@ -1,13 +1,15 @@
 // The GEMM for Hopper, INT8 or 16-bit; gemm_epilogue.cuh has the formula.
 //
-// Persistent blocks take 128 x 256 tiles. One warp feeds a ring of stages 128 bytes deep by TMA; two warpgroups
+// Persistent blocks take 128 x TILE_COLUMNS tiles. One warp feeds a ring of stages 128 bytes deep by TMA; two warpgroups
 // multiply 64 rows each, and meanwhile store the tile before. The two blocks of a cluster sit one above the other, and
-// each fetches half of their shared B tile for both, which takes a third off the traffic from L2.
+// each fetches half of their shared B tile for both, which takes up to a third off the traffic from L2.
 #include "gemm_epilogue.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 128, STAGES = 4, CLUSTER = 2, BAND_HEIGHT = 16;
+constexpr int TILE_ROWS = 128, DEPTH = 128, STAGES = 192 * 1024 / DEPTH / (TILE_ROWS + TILE_COLUMNS);
+constexpr int CLUSTER = 2, BAND_HEIGHT = 16, SUMS = TILE_COLUMNS / 2;
+static_assert(TILE_COLUMNS == 256 || !(LOW_RANK || DENSE), "the 16-bit product has only that width");
 
 struct Stage {
   u8 a[TILE_ROWS * DEPTH], b[TILE_COLUMNS * DEPTH];
@@ -45,7 +47,7 @@ struct Outbox {
 
   DEVICE Outbox(const GemmArgs& g) : epilogue(g, g.rows, 0) {}  // past the edge, so that nothing is stored
 
-  DEVICE void take(const TileEpilogue& finished, const u32 (&sums)[128]) {
+  DEVICE void take(const TileEpilogue& finished, const u32 (&sums)[SUMS]) {
     epilogue = finished;
     TileEpilogue::round(sums, pairs);
   }
@@ -63,7 +65,7 @@ template <bool SIDE_BRANCH>
 struct Product {
   Shared& shared;
   Cursor<STAGES>& at;
-  u32 (&sums)[128];
+  u32 (&sums)[SUMS];
   const u32 group;
   const int depth;
   int byte = 0;
@@ -134,7 +136,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     u32 parity = 0;
     Outbox outbox(g);
     for_each_tile([&](int row, int column) {
-      u32 sums[128];
+      u32 sums[SUMS];
       Product<false> product{shared, at, sums, group, int(g.codes.depth)};
       UNROLL for (int step = 0; step < Outbox::STEPS; ++step) {
         if (step == 0 || product.has_more()) product.take_stage();
@@ -149,7 +151,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
       epilogue.prefetch_residual();
       product.take_until(product.depth);
       float2* columns = shared.columns[group][parity ^= 1];
-      columns[thread] = left.terms(), columns[128 + thread] = right.terms();
+      columns[thread] = left.terms();
+      if constexpr (TILE_COLUMNS > 128) columns[128 + thread] = right.terms();
       named_sync(1 + group, 128);
       product.finish();
       epilogue.dequantize(sums, columns);

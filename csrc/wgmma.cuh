@@ -88,7 +88,7 @@ DEVICE void wgmma_half(u32* d, u64 a, u64 b, bool add) {
 }
 
 template <class E>
-DEVICE void wgmma_16bit(u32 (&d)[128], u64 a, u64 b, bool add) {
+DEVICE void wgmma_16bit(u32* d, u64 a, u64 b, bool add) {
   if constexpr (E::IS_HALF) WGMMA("n256k16.f32.f16.f16", 128, "+r", "%130", "%128, %129, add, 1, 1, 0, 0", FROM_SHARED);
   else WGMMA("n256k16.f32.bf16.bf16", 128, "+r", "%130", "%128, %129, add, 1, 1, 0, 0", FROM_SHARED);
 }

@@ -22,8 +22,13 @@ class MmaTile(NamedTuple):
 # By the name of the backend that runs it. Two of the small ones share a multiprocessor.
 MMA_TILES = {"thyme-mma": MmaTile(128, 256, 64, 4), "thyme-mma-small": MmaTile(128, 128, 64, 3)}
 HOPPER = "thyme"
-_CLUSTER_TILE = 256  # on Hopper, two blocks of 128 x 256
-_BOX_ROWS = 128
+_HOPPER_COLUMNS = {HOPPER: 256, "thyme-narrow": 128}
+_HOPPER_ROWS, _CLUSTER = 128, 2  # a cluster's blocks sit one above the other, and each fetches a share of B
+
+
+def narrow(tile: str) -> str:
+    """The tile for a side branch's down product, whose few columns would leave half of a wide one empty."""
+    return "thyme-narrow" if tile == HOPPER else "thyme-mma-small"
 
 
 @functools.cache
@@ -37,8 +42,8 @@ def variant(
     dense: bool = False,
 ) -> Variant:
     epilogue = {"low_rank": low_rank, "residual": residual, "gate": gate, "swiglu": swiglu, "dense": dense}
-    if tile == HOPPER:
-        return Variant.of("gemm_hopper", dtype, 384, 201 * 1024, **epilogue)
+    if tile in _HOPPER_COLUMNS:
+        return Variant.of("gemm_hopper", dtype, 384, 201 * 1024, **epilogue, tile_columns=_HOPPER_COLUMNS[tile])
     rows, columns, depth, stages = MMA_TILES[tile]
     shared_bytes = stages * depth * (rows + columns) + 8 * columns
     return Variant.of("gemm_mma", dtype, rows * columns // 128, shared_bytes, **epilogue, **MMA_TILES[tile]._asdict())
@@ -72,11 +77,12 @@ def gemm(
     halves = len(weight_codes) // columns
     given = (each is not None for each in (low_a, residual, gate))
     kernel, columns = variant(tile, out.dtype, *given, halves == 2, row_scales is None), halves * columns
-    if tile == HOPPER:
-        maps = [TensorMap(matrix, _BOX_ROWS) for matrix in (a, b, low_a, low_b) if matrix is not None]
-        tiles = ceil_div(rows, _CLUSTER_TILE) * ceil_div(columns, _CLUSTER_TILE)
-        clusters = min(tiles, card_of(out.device).multiprocessors // 2)
-        launch(kernel, out.device, (2 * clusters,), fields, *maps[:2], *maps[-2:])
+    if tile_columns := _HOPPER_COLUMNS.get(tile):
+        boxes = zip((a, b, low_a, low_b), (_HOPPER_ROWS, tile_columns // _CLUSTER) * 2, strict=True)
+        maps = [TensorMap(matrix, box_rows) for matrix, box_rows in boxes if matrix is not None]
+        tiles = ceil_div(rows, _CLUSTER * _HOPPER_ROWS) * ceil_div(columns, tile_columns)
+        clusters = min(tiles, card_of(out.device).multiprocessors // _CLUSTER)
+        launch(kernel, out.device, (_CLUSTER * clusters,), fields, *maps[:2], *maps[-2:])
     else:
         tile_rows, tile_columns, *_ = MMA_TILES[tile]
         launch(kernel, out.device, (ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns),), fields)

@@ -30,10 +30,16 @@ class ThymeLinear(LinearBackend):
         if out is None:
             out = rows.x.new_empty(codes.shape[0], weight.codes.shape[0])
         branch = weight.low_rank
-        down, up = (None, None) if branch is None else (self.multiply(rows, branch.down, None, None), branch.up)
+        down, up = (None, None) if branch is None else (self._down(rows, branch.down), branch.up)
         stream, gate, index = (residual.stream, residual.gate, residual.index) if residual else (None, None, None)
         product = codes, scales, weight.codes, weight.scales
         gemm.gemm(self.name, *product, weight.bias, down, up, stream, gate, index, out)
+        return out
+
+    def _down(self, rows: Rows, weight: Int8Weight) -> Tensor:
+        out = rows.x.new_empty(rows.x.shape[0], weight.codes.shape[0])
+        product = *self.quantize_once(rows), weight.codes, weight.scales
+        gemm.gemm(gemm.narrow(self.name), *product, None, None, None, None, None, None, out)
         return out
 
     def swiglu(self, rows: Rows, weight: Int8Weight | DenseWeight) -> Rows:

@@ -48,6 +48,7 @@ class LinearTrialSpec(TrialSpec):
         if arch == 90:
             dense = partial(gemm.variant, gemm.HOPPER, self.call.dtype, dense=True)
             found += [dense(swiglu=True), dense(residual=True, gate=True)]
+            found.append(gemm.variant(gemm.narrow(gemm.HOPPER), self.call.dtype))
         return found + [quantize.variant(self.call.dtype, *inputs) for inputs in _QUANTIZER_INPUTS]
 
     def checks(self) -> Iterator[Check]:
