@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ....kernels import attention, linear
 from ....kernels.attention import cudnn
+from ....kernels.attention.backend import WHOLE
 from ....kernels.attention.norm_rope import NormRope
 from ....kernels.backend import Call
 from ....kernels.linear.backend import LinearBackend
@@ -26,6 +27,8 @@ from ...vae.context import VaeContext
 HEAD_SIZE = 64
 _PRECISION = "accurate"
 _MLP_ROWS = 9216
+# Attention's backend is chosen for a full batch of tiles, so that the one which proves `fast` runs as the clip does.
+_FULL_BATCH = (16 * 32, 1797, 1797, WHOLE)
 
 Weight = Int8Weight | DenseWeight
 
@@ -106,11 +109,12 @@ def _add(context: VaeContext, fusing: LinearBackend, rows: Rows, weight: Weight,
 
 def _attended(context: VaeContext, heads: Tensor, norm_rope: NormRope) -> Tensor:
     q, k, v = heads.unbind(3)
-    backend = attention.choose_for(q, k, context.backend if context.fast else "exact", _PRECISION)
+    call = attention.call_of(q.device, q.dtype, HEAD_SIZE, _PRECISION, size=_FULL_BATCH)
+    backend = attention.dispatcher.choose(context.backend if context.fast else "exact", call)
     if backend is not attention.EXACT:
         return backend.attend_with_norm_rope(q, k, v, norm_rope, norm_rope, HEAD_SIZE**-0.5, _PRECISION)
     # The norm and RoPE are still the INT8 backend's, which does both in one kernel.
-    fusing = attention.dispatcher.choose(context.backend, attention.call_of(q.device, q.dtype, HEAD_SIZE, _PRECISION))
+    fusing = attention.dispatcher.choose(context.backend, call._replace(size=()))
     q, k = (fusing.apply_norm_rope(each, norm_rope) for each in (q, k))
     attended = cudnn.attend_if_faster(q, k, v)
     return backend.attend(q, k, v, HEAD_SIZE**-0.5, _PRECISION) if attended is None else attended

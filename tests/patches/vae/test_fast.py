@@ -30,6 +30,28 @@ def test_it_runs_in_int8_and_reports_the_psnr_that_the_clip_gets(vaes, name):
     assert "In INT8" in vaes.report(vae)
 
 
+@pytest.mark.parametrize("name", generated.NAMES)
+def test_the_clip_runs_on_the_kernels_that_were_proved(host, vaes, monkeypatch, name):
+    """`auto` chooses by a call's size, and the piece is smaller than the clip."""
+    call, vae = host.module("patches.hosts.comfy.vae_call"), vaes.patched(name, precision="fast", backend=BACKEND)
+    prove, proved = call.psnr_of_fast, set()
+
+    def decided():
+        journal = host.module("patches.hosts.comfy.vae").record_of(vae).runs["decode"].journal
+        return {(operation, key) for operation, decisions in journal.decisions.items() for key in decisions}
+
+    def watched(*args):
+        psnr = prove(*args)
+        proved.update(decided())
+        return psnr
+
+    monkeypatch.setattr(call, "psnr_of_fast", watched)
+    monkeypatch.setattr(host.module("patches.vae.proof"), "_PIECE_PIXELS", 32)
+    vae.decode(vaes.latent(vae, 2, 5, 4))
+    assert "In INT8" in vaes.report(vae)
+    assert decided() == proved
+
+
 def test_the_steps_hold_for_pieces_that_they_have_not_seen(host, vaes, monkeypatch):
     monkeypatch.setattr(host.module("patches.vae.proof"), "_PIECE_PIXELS", 24)
     vae = vaes.patched("wan2.1", precision="fast", backend=BACKEND)
