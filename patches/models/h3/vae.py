@@ -24,8 +24,8 @@ from ...vae.layer import Chain, Layer, Shape
 from . import vae_blocks
 
 NETWORKS = (host.MiniMaxH3VideoVAE,)
-_USUAL_TILES, _MOST_TILES = 8, 16  # at once: what the host is asked to make room for, and what free memory may allow
-_TILE_ELEMENTS = 1797 * 2048 * 12  # a tile's tokens, their width, and how many such tensors a block holds
+_USUAL_TILES = 8  # at once: what the host is asked to make room for
+_TILE_ELEMENTS = 12 * vae_blocks.TILE_TOKENS * vae_blocks.HEADS * vae_blocks.HEAD_SIZE  # a block holds 12 such tensors
 
 
 class H3Coder(Coder):
@@ -70,7 +70,9 @@ class H3Decoder(H3Coder):
         network = with_attributes(
             self.network, decoder=with_attributes(self.network.decoder, transformer_blocks=[blocks])
         )
-        most = max(1, min(context.free_bytes() // 2 // (_TILE_ELEMENTS * context.dtype.itemsize), _MOST_TILES))
+        most = max(
+            1, min(context.free_bytes() // 2 // (_TILE_ELEMENTS * context.dtype.itemsize), vae_blocks.MOST_TILES)
+        )
         progress = TileProgress(context)
 
         def tiled_decode(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:

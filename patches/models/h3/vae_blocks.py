@@ -24,11 +24,12 @@ from ...blocks.waves import of_linear
 from ...settings import Module
 from ...vae.context import VaeContext
 
-HEAD_SIZE = 64
+HEAD_SIZE, HEADS, TILE_TOKENS = 64, 32, 1797
+MOST_TILES = 16  # at once, if free memory allows
 _PRECISION = "accurate"
 _MLP_ROWS = 9216
 # Attention's backend is chosen for a full batch of tiles, so that the one which proves `fast` runs as the clip does.
-_FULL_BATCH = (16 * 32, 1797, 1797, WHOLE)
+_FULL_BATCH = (MOST_TILES * HEADS, TILE_TOKENS, TILE_TOKENS, WHOLE)
 
 Weight = Int8Weight | DenseWeight
 
