@@ -58,10 +58,10 @@ def described(passes: Sequence[Pass]) -> str:
 
 
 def _is_cut(layers: Sequence[Layer], shapes: Sequence[Shape], end: int, fits_ram: bool) -> bool:
-    """Around a change of resolution. Around a layer that reads whole frames too, where the clip is at its smallest."""
+    """Around resampling in time or space, or a layer that reads whole frames, where the clip is at its smallest."""
     if any(layers[at].halo >= shapes[at].height for at in (end - 1, end)):
         return True
-    return fits_ram and len({each.height for each in shapes[end - 1 : end + 2]}) > 1
+    return fits_ram and len({(each.frames, each.height) for each in shapes[end - 1 : end + 2]}) > 1
 
 
 def _fitted(context: VaeContext, chain: Chain, room: float, count: int) -> Pass:

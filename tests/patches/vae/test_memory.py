@@ -90,14 +90,14 @@ def test_ten_times_the_frames_take_no_more_vram(vaes, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "method", "shape"),
+    ("name", "method", "shape", "ram_mib"),
     [
-        ("wan2.1", "decode", (1, 16, 21, 60, 104)),
-        ("wan2.1", "encode", (1, 3, 81, 720, 1280)),
-        ("wan2.2", "decode", (1, 48, 31, 44, 80)),
+        ("wan2.1", "decode", (1, 16, 21, 60, 104), 128),
+        ("wan2.1", "encode", (1, 3, 81, 720, 1280), 1024),
+        ("wan2.2", "decode", (1, 48, 31, 44, 80), 512),
     ],
 )
-def test_a_real_clips_plan_fits_its_room_and_half_of_it_too(host, vaes, parts, name, method, shape):
+def test_a_real_clips_plan_fits_its_room_and_half_of_it_too(host, vaes, parts, name, method, shape, ram_mib):
     coder, context = parts(generated.network(name, small=False), method, torch.bfloat16)
     room, strips = coder.memory(None, shape, torch.bfloat16), host.module("patches.vae.strips")
     assert room < 0.4 * getattr(vaes.stock(name), f"memory_used_{method}")(shape, torch.bfloat16)
@@ -106,9 +106,8 @@ def test_a_real_clips_plan_fits_its_room_and_half_of_it_too(host, vaes, parts, n
     assert max(each.peak for each in plans[0]) <= room
     assert max(each.peak for each in plans[1]) <= room * 0.55
     assert sum(each.work for each in plans[1]) < 1.4 * sum(each.work for each in plans[0])
-    if method == "decode":
-        waiting = [math.prod(each.chain.shapes[0]) * torch.bfloat16.itemsize for each in plans[1]]
-        assert max(waiting) < 1 << 29, "the clip waits in RAM where it is still small"
+    waiting = [math.prod(each.chain.shapes[0]) * torch.bfloat16.itemsize for plan in plans for each in plan[1:]]
+    assert max(waiting) < ram_mib * MIB, "the clip waits in RAM where it is small"
 
 
 @every_wan
