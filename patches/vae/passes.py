@@ -8,8 +8,8 @@ from torch import Tensor
 from ...kernels.convolution.operands import Frames
 from .context import VaeContext, unchanged
 from .downloads import Downloads
-from .layer import CHUNK
 from .strips import Pass
+from .uploads import uploaded
 
 Convert = Callable[[Tensor], Tensor]
 _IN_FLIGHT = 4  # chunks on their way to RAM
@@ -40,10 +40,7 @@ def run(
 
 
 def _chunks(context: VaeContext, clip: Tensor, convert: Convert) -> Iterator[Frames]:
-    def fetched(start: int) -> Frames:
-        x = clip[max(start, 0) : start + CHUNK]
-        if x.is_cpu and context.device.type == "cuda":  # or the copy would wait for all that the card has yet to do
-            x = torch.empty_like(x, pin_memory=True).copy_(x)
-        return Frames(convert(x.to(context.device, non_blocking=x.is_pinned())).to(context.dtype).contiguous())
+    def converted(x: Tensor) -> Frames:
+        return Frames(convert(x).to(context.dtype).contiguous())
 
-    return map(fetched, range(1 - CHUNK, len(clip), CHUNK))
+    return map(converted, uploaded(clip, context.device))
